@@ -1,0 +1,27 @@
+"""One frozen config for every command."""
+
+from agentsdk.config.algorithm import AlgorithmConfig, OptimConfig
+from agentsdk.config.data import DataConfig
+from agentsdk.config.engine import ApiConfig, EngineConfig
+from agentsdk.config.policy import DEFAULT_POLICY, LoraConfig, PolicyConfig
+from agentsdk.config.rollout import EvalConfig, RolloutConfig, Sampling
+from agentsdk.config.run import CheckpointConfig, Config, TrackConfig
+from agentsdk.config.trainer import TrainerConfig
+
+__all__ = [
+    "DEFAULT_POLICY",
+    "AlgorithmConfig",
+    "ApiConfig",
+    "CheckpointConfig",
+    "Config",
+    "DataConfig",
+    "EngineConfig",
+    "EvalConfig",
+    "LoraConfig",
+    "OptimConfig",
+    "PolicyConfig",
+    "RolloutConfig",
+    "Sampling",
+    "TrackConfig",
+    "TrainerConfig",
+]

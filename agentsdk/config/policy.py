@@ -1,0 +1,52 @@
+"""The keys that say which model plays a role: at the top level, and under `policies.NAME`."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from agentsdk.config.engine import ApiConfig, EngineConfig
+from agentsdk.config.section import Section
+
+DEFAULT_POLICY = "default"
+
+
+class LoraConfig(Section):
+    rank: int = Field(16, ge=1)
+    """Rank of the adapter."""
+    alpha: float = Field(32.0, gt=0)
+    """The adapter's output is scaled by alpha / rank."""
+    targets: tuple[str, ...] = ()
+    """Names of the layers to adapt. By default every linear layer but the output."""
+
+
+class ModelKeys(Section):
+    model: str
+    """A hub name or a folder; with `api`, the name that the endpoint knows."""
+    context_length: int | None = Field(None, ge=2)
+    """Tokens a chat. By default the model's own limit."""
+    chat_template: str | None = None
+    """A Jinja file to use in place of the model's template."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """The template's switches, such as `enable_thinking`."""
+    history: Literal["append", "template"] = "append"
+    """`append` keeps earlier turns as sampled; `template` lets the template drop their thinking."""
+    lora: LoraConfig | None = None
+    """Train an adapter on the frozen model in place of its weights."""
+    api: ApiConfig | None = None
+    """Ask an OpenAI-compatible endpoint. Such a policy is not trained."""
+    engine: EngineConfig = EngineConfig()
+
+
+class PolicyConfig(ModelKeys):
+    model: str = ""
+    """A hub name or a folder. By default the top-level model, with its template and context."""
+    roles: tuple[str, ...] = ()
+    """The roles that it plays. By default the role of its own name."""
+    frozen: bool = False
+    """Never train it."""
+    lr: float | None = Field(None, ge=0)
+    """Its own learning rate. By default `optim.lr`."""
+
+    @property
+    def trained(self) -> bool:
+        return not self.frozen and self.api is None

@@ -1,0 +1,92 @@
+"""The whole config of a run."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from agentsdk.config.algorithm import AlgorithmConfig, OptimConfig
+from agentsdk.config.data import DataConfig
+from agentsdk.config.policy import DEFAULT_POLICY, ModelKeys, PolicyConfig
+from agentsdk.config.rollout import EvalConfig, RolloutConfig, Sampling
+from agentsdk.config.section import Section
+from agentsdk.config.trainer import TrainerConfig
+
+_FOLLOW_THE_MODEL = ("model", "context_length", "chat_template", "chat_template_kwargs", "history")
+
+
+class CheckpointConfig(Section):
+    every: int = Field(10, ge=1)
+    """Steps between checkpoints. The last step and an interrupted run are saved too."""
+    keep: int = Field(2, ge=1)
+    """Checkpoints to keep."""
+
+
+class TrackConfig(Section):
+    tensorboard: bool = False
+    """Also write the metrics to `tensorboard/` in the run folder."""
+    wandb: str | None = None
+    """Also send the metrics to this Weights & Biases project."""
+
+
+class Config(ModelKeys):
+    agent: str = "single_turn_agent"
+    """A registered name, `file.py:Name` or `module:Name`. A row's `agent_name` wins."""
+    agent_options: dict[str, Any] = {}
+    """Checked by the agent's own `Options` class."""
+    reward: str | None = None
+    """What `self.grade` calls, named as an agent is. By default the row's `data_source` picks."""
+    out: Path = Path("runs/default")
+    """The run folder."""
+    seed: int = 0
+    """Seeds sampling, the agents' random numbers and the shuffle."""
+    steps: int = Field(100, ge=0)
+    """Rounds of sampling and training."""
+    data: DataConfig
+    rollout: RolloutConfig = RolloutConfig()
+    sampling: Sampling = Sampling()
+    eval: EvalConfig = EvalConfig()
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    optim: OptimConfig = OptimConfig()
+    trainer: TrainerConfig = TrainerConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    track: TrackConfig = TrackConfig()
+    policies: dict[str, PolicyConfig] = {}
+    """Policies beside the default one, which plays every role that they leave."""
+
+    @model_validator(mode="after")
+    def _policies_fit(self) -> Self:
+        played: dict[str, str] = {}
+        for name, policy in self.policies.items():
+            if name == DEFAULT_POLICY or not name.replace("-", "_").isidentifier():
+                raise ValueError(f"a policy cannot be named {name!r}")
+            if policy.lora and not policy.trained:
+                raise ValueError(f"policies.{name} is not trained, so it cannot have an adapter")
+            for role in policy.roles or (name,):
+                if played.setdefault(role, name) != name:
+                    raise ValueError(f"the role {role!r} is given to {played[role]} and to {name}")
+        return self
+
+    def all_policies(self) -> dict[str, PolicyConfig]:
+        """Every policy, the default first, with what it takes from the top level filled in."""
+        default = PolicyConfig(**{key: getattr(self, key) for key in ModelKeys.model_fields})
+        policies = {DEFAULT_POLICY: default}
+        for name, policy in self.policies.items():
+            inherited = ["engine", *(_FOLLOW_THE_MODEL if policy.model in ("", self.model) else ())]
+            update = {k: getattr(self, k) for k in inherited if k not in policy.model_fields_set}
+            policies[name] = policy.model_copy(update={**update, "roles": policy.roles or (name,)})
+        return policies
+
+    def bases(self) -> list[dict[str, PolicyConfig]]:
+        """The policies by the weights that they share: each base has one engine and one back end.
+
+        Adapters and frozen policies of one model share a base. A policy that trains all its
+        weights has a base to itself. Policies behind an `api` have none.
+        """
+        bases: dict[object, dict[str, PolicyConfig]] = {}
+        for name, policy in self.all_policies().items():
+            if policy.api is None:
+                shared = policy.lora or policy.frozen
+                key = (policy.model, policy.engine) if shared else name
+                bases.setdefault(key, {})[name] = policy
+        return list(bases.values())

@@ -1,0 +1,86 @@
+"""The engine seam: ids in, ids and logprobs out, and weights with a version."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol, Self, TypeVar
+
+from agentsdk.config import DEFAULT_POLICY, Sampling
+
+if TYPE_CHECKING:
+    import torch
+
+T = TypeVar("T")
+NamedTensors = Iterator[tuple[str, "torch.Tensor"]]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """The prompt and `sampling.max_tokens` fit the context, and `sampling.stop_token_ids` holds
+    every end token: an engine adds no default of its own."""
+
+    token_ids: list[int]
+    sampling: Sampling
+    seed: int
+    policy: str = DEFAULT_POLICY
+    role: str = ""
+    group_id: str = ""
+    """Requests of one group share prefixes, so a pool keeps them on one server."""
+    rollout_id: str = ""
+    chat_id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Generation:
+    """Sampled ids, with the end token or the stop string's tokens.
+
+    A logprob is taken after temperature and before top-k or top-p, and is NaN where unknown.
+    After `abort` the caller goes on from the tokens so far.
+    """
+
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: Literal["stop", "length", "abort"]
+    versions: list[int]
+    """The weight version that sampled each token."""
+
+
+class Weights(Protocol):
+    """A policy's weights as whole tensors under their Hugging Face names, one at a time.
+
+    Tied tensors come once. An adapter policy gives only its adapter, under the names that peft
+    saves: `base_model.model.<layer>.lora_A.weight`.
+    """
+
+    def stream(self) -> NamedTensors:
+        """Bring the tensors to this process."""
+
+    def send(self, consumer: Callable[[NamedTensors], T]) -> T:
+        """Run the picklable `consumer` where the tensors are: always the same process."""
+
+
+class Engine(ABC):
+    """Serves the policies of one base, between `async with` and its end. Versions start at 0."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        return None
+
+    @abstractmethod
+    async def generate(self, request: Request) -> Generation:
+        """One try. Raises `EngineError` if this call failed, `RunError` if all further ones will."""
+
+    @abstractmethod
+    async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
+        """Pause, load, drop cached prefixes, check, publish the version.
+
+        Requests in flight end with `abort` or go on under the new version; new ones wait.
+        """
+
+    @asynccontextmanager
+    async def asleep(self) -> AsyncIterator[None]:
+        """Lend the devices to the trainer. No request is in flight, and the weights survive."""
+        yield

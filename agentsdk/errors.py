@@ -1,0 +1,49 @@
+"""The errors that the SDK raises on purpose. The command line prints them without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class AgentSDKError(Exception):
+    """Base class. The message names the cause and, where there is one, the fix."""
+
+
+class ConfigError(AgentSDKError):
+    """A setting, or an agent, reward or model that it names, cannot be used."""
+
+
+class DataError(AgentSDKError):
+    """A data file or row cannot be read, or can be read in more than one way."""
+
+
+class EngineError(AgentSDKError):
+    """One call to an engine failed. It is tried again if `retryable`; then its rollout fails."""
+
+    def __init__(self, message: str, retryable: bool = True) -> None:
+        super().__init__(message)
+        self.retryable = retryable
+
+
+class RunError(AgentSDKError):
+    """The whole run must stop: stale weights, too many failures, a full disk, a dead rank."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, or nothing if no known name is close."""
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import a module that an optional extra provides, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name is None or error.name.partition(".")[0] != module.partition(".")[0]:
+            raise
+        raise ConfigError(
+            f"This needs {module}, which is not installed. In a checkout of agentsdk, "
+            f"run: pip install '.[{extra}]'"
+        ) from error

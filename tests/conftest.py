@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# No library reports home, and subprocesses inherit this.
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    DO_NOT_TRACK="1",
+    VLLM_NO_USAGE_STATS="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    LANGSMITH_TRACING="false",
+    OTEL_SDK_DISABLED="true",
+    TOKENIZERS_PARALLELISM="false",
+)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public data sets and tools that are kept outside the project."""
+    folder = os.environ.get("AGENTSDK_SHARED")
+    if not folder:
+        pytest.skip("AGENTSDK_SHARED does not name the folder of outside data and tools")
+    return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """`tiny_model("qwen3", tie_word_embeddings=False)` is the folder of a small random model."""
+    from tests.tiny import save_tiny_model
+
+    folders = {}
+
+    def folder(family="qwen3", **overrides):
+        key = repr((family, sorted(overrides.items())))
+        if key not in folders:
+            folders[key] = save_tiny_model(tmp_path_factory.mktemp(family), family, **overrides)
+        return str(folders[key])
+
+    return folder

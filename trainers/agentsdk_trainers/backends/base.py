@@ -1,0 +1,56 @@
+"""The back-end seam: it runs packs through a model, and knows nothing of rewards or roles."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from torch import Tensor
+
+from agentsdk.engines.base import Weights
+from agentsdk_trainers.pack import Floats, Pack
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """One value for each trained token, after temperature."""
+
+    logprobs: Floats
+    entropy: Floats | None = None
+
+
+class Loss(Protocol):
+    """Picklable. Its weights are fixed beforehand, so packs and ranks only add what it returns."""
+
+    @property
+    def needs_entropy(self) -> bool: ...
+
+    def __call__(
+        self, pack: Pack, logprobs: Tensor, entropy: Tensor | None
+    ) -> tuple[Tensor, dict[str, float]]:
+        """This pack's share of the loss and of each metric, from float32 values by trained token."""
+
+
+class Backend(Protocol):
+    """Holds one base and an optimizer for each of its trained policies. Every call blocks."""
+
+    def score(
+        self, policy: str, packs: Sequence[Pack], *, reference: bool = False, entropy: bool = False
+    ) -> list[Scores]:
+        """Scores for each pack, without gradients. The reference is the model as first loaded."""
+
+    def update(self, policy: str, packs: Sequence[Pack], loss: Loss, lr: float) -> dict[str, float]:
+        """One optimizer step on the sum of the packs' losses.
+
+        Gives the summed metrics and `grad_norm`, taken before clipping. If that is not finite,
+        weights and optimizer stay as they were.
+        """
+
+    def weights(self, policy: str) -> Weights: ...
+
+    def save(self, folder: Path) -> None:
+        """Write the trained weights and the optimizers, to be loaded at any number of ranks."""
+
+    def load(self, folder: Path) -> None: ...
+
+    def close(self) -> None: ...

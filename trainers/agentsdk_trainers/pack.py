@@ -1,0 +1,38 @@
+"""The pack seam: some samples as one prefix tree."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Pack:
+    """Each distinct prefix is one node. No sample spans packs.
+
+    Nodes are in depth-first order, so node j is an ancestor of node i, or i itself, exactly where
+    j <= i < ends[j]. A sample's path is kept only where it is trained: its k-th trained token is
+    `targets[offsets[s] + k]`, predicted at the node `sources[offsets[s] + k]`.
+    """
+
+    # One entry a node.
+    tokens: Ints
+    parents: Ints
+    """-1 at a root."""
+    positions: Ints
+    ends: Ints
+
+    # One entry a sample, and one more in `offsets`.
+    samples: Ints
+    """Places in the list that was packed."""
+    offsets: Ints
+
+    # One entry a trained token, sample after sample.
+    sources: Ints
+    targets: Ints
+    temperatures: Floats
+    columns: dict[str, Floats] = field(default_factory=dict)
+    """What the loss needs, such as advantages. A back end only carries them."""
