@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 NamedTensors = Iterator[tuple[str, "torch.Tensor"]]
+Scorer = Callable[[list[int], int, float], list[float]]
+"""Blocks, and gives the trainer's logprobs of `token_ids[start:]` at a temperature."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +73,7 @@ class Engine(ABC):
 
     @abstractmethod
     async def generate(self, request: Request) -> Generation:
-        """One try. Raises `EngineError` if this call failed, `RunError` if all further ones will."""
+        """One try. Raises `EngineError` if this call failed, `RunError` if all will."""
 
     @abstractmethod
     async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
@@ -79,6 +81,14 @@ class Engine(ABC):
 
         Requests in flight end with `abort` or go on under the new version; new ones wait.
         """
+
+    async def verify(self, policy: str, score: Scorer) -> None:
+        """Raise `RunError` if this engine's model is not the trainer's."""
+        return None
+
+    def gives_logprobs(self, sampling: Sampling) -> bool:
+        """False where these settings make every logprob unknown, by design and not by fault."""
+        return True
 
     @asynccontextmanager
     async def asleep(self) -> AsyncIterator[None]:
