@@ -1,15 +1,15 @@
 """The `trainer.*` keys."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from agentsdk.config.section import Section
 
 
 class TrainerConfig(Section):
     backend: Literal["local", "fsdp", "megatron"] = "local"
-    """`local` trains in this process; the others on Ray actors."""
+    """`local` trains in this process; the others on Ray actors. With several workers, `fsdp`."""
     workers: int = Field(1, ge=1)
     """Ranks in all."""
     tensor_parallel: int = Field(1, ge=1)
@@ -28,3 +28,23 @@ class TrainerConfig(Section):
     """Recompute each layer's activations in the backward pass, to save memory."""
     offload: bool = False
     """FSDP: keep weights and optimizer state in host memory."""
+    env: tuple[str, ...] = ()
+    """Environment variables that every Ray actor takes from the driver; `*` is a wildcard."""
+
+    @model_validator(mode="after")
+    def _ranks_fit(self) -> Self:
+        if self.workers > 1 and "backend" not in self.model_fields_set:
+            object.__setattr__(self, "backend", "fsdp")
+        split = self.tensor_parallel * self.pipeline_parallel
+        if split > 1 and self.backend != "megatron":
+            raise ValueError('tensor_parallel and pipeline_parallel need backend = "megatron"')
+        if self.workers % split:
+            raise ValueError(
+                f"workers counts all ranks, so it must be a multiple of tensor_parallel × "
+                f"pipeline_parallel = {split}, and it is {self.workers}"
+            )
+        if self.workers > 1 and self.backend == "local":
+            raise ValueError('the local back end has one rank; use "fsdp" or "megatron"')
+        if self.offload and self.backend != "fsdp":
+            raise ValueError('offload needs backend = "fsdp"')
+        return self
