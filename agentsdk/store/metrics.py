@@ -1,0 +1,51 @@
+"""`metrics.jsonl`: one JSON object a line, each with its `step`."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from agentsdk.store.files import Damaged, replacing, strict_json, writing
+from agentsdk.store.record import read_record
+
+METRICS = "metrics.jsonl"
+
+
+def read_metrics(run_folder: str | Path) -> list[dict[str, Any]]:
+    """The lines of a run's metrics so far. A value that was not finite is None."""
+    read_record(Path(run_folder))
+    path = Path(run_folder) / METRICS
+    return [_parse(line, path, number) for number, line in enumerate(whole_lines(path), 1)]
+
+
+def whole_lines(path: Path) -> list[bytes]:
+    # What follows the last newline is being written now, or was torn by a kill.
+    return path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+
+
+def append_line(path: Path, line: dict[str, Any]) -> None:
+    with writing(path), path.open("ab") as file:
+        file.write(f"{strict_json(line)}\n".encode())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def keep_lines(path: Path, up_to_step: float) -> None:
+    """Drop the lines of later steps, and a torn last line."""
+    lines = enumerate(whole_lines(path), 1)
+    kept = b"".join(
+        line + b"\n" for n, line in lines if _parse(line, path, n)["step"] <= up_to_step
+    )
+    if path.exists() and len(kept) != path.stat().st_size:
+        with replacing(path) as draft:
+            draft.write_bytes(kept)
+
+
+def _parse(line: bytes, path: Path, number: int) -> dict[str, Any]:
+    try:
+        values = json.loads(line)
+    except ValueError as error:
+        raise Damaged(f"{path}, line {number}, is not JSON. Mend or delete the line.") from error
+    if not isinstance(values, dict) or not isinstance(values.get("step"), int):
+        raise Damaged(f"{path}, line {number}, has no step. Mend or delete the line.")
+    return values

@@ -1,0 +1,135 @@
+"""Rollouts as Parquet: a row a rollout, with its samples nested in it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from agentsdk.records import Baseline, Rollout, Sample, Turn
+from agentsdk.store.files import FORMAT, Damaged, check_format, replacing
+
+# A row group is the least that can be read, and the most that is held while writing.
+_ROW_GROUP_TOKENS = 250_000
+_VERSION_KEY = b"agentsdk.format"
+
+_TEXT, _INT, _FLOAT = pa.string(), pa.int64(), pa.float64()
+_FIGURES = pa.map_(_TEXT, _FLOAT)
+_TURN = pa.struct({"start": _INT, "end": _INT, "temperature": _FLOAT, "finish_reason": _TEXT})
+_BASELINE = pa.struct(
+    {"pool": _TEXT, "reward": _FLOAT, "mean": _FLOAT, "std": _FLOAT, "rollouts": _INT}
+)
+SAMPLE = pa.struct(
+    {
+        "rollout_id": _TEXT,
+        "chat_id": _TEXT,
+        "role": _TEXT,
+        "policy": _TEXT,
+        "token_ids": pa.list_(pa.int32()),
+        "loss_mask": pa.list_(pa.int8()),
+        "logprobs": pa.list_(_FLOAT),
+        "versions": pa.list_(pa.int32()),
+        "turns": pa.list_(_TURN),
+        "part": _INT,
+        "train": pa.bool_(),
+        "messages": _TEXT,
+        "rewards": _FIGURES,
+        "advantage": _FLOAT,
+        "baselines": pa.map_(_TEXT, _BASELINE),
+        "loss_weight": _FLOAT,
+    }
+)
+SCHEMA = pa.schema(
+    {
+        "rollout_id": _TEXT,
+        "group_id": _TEXT,
+        "row": _INT,
+        "step": _INT,
+        "status": _TEXT,
+        "error": _TEXT,
+        "rewards": _FIGURES,
+        "samples": pa.list_(SAMPLE),
+        "agent": _TEXT,
+        "data_source": _TEXT,
+        "evaluation": pa.bool_(),
+        "logged": _FIGURES,
+        "seconds": _FLOAT,
+    },
+    metadata={_VERSION_KEY: str(FORMAT)},
+)
+
+
+def write_file(path: Path, rollouts: Iterable[Rollout]) -> None:
+    with replacing(path) as draft, pq.ParquetWriter(draft, SCHEMA, compression="zstd") as writer:
+        for batch in _row_groups(rollouts):
+            rows = [_encode(rollout, pa.struct(SCHEMA)) for rollout in batch]
+            writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
+
+
+def read_file(path: Path) -> Iterator[Rollout]:
+    with open_file(path) as file:
+        for index in range(file.num_row_groups):
+            yield from to_rollouts(file.read_row_group(index))
+
+
+@contextmanager
+def open_file(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path) as file:
+            version = (file.metadata.metadata or {}).get(_VERSION_KEY, b"")
+            check_format(int(version) if version.isdigit() else None, path)
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise Damaged(f"{path} cannot be read: {error}") from error
+
+
+def to_rollouts(table: pa.Table) -> list[Rollout]:
+    return [_rollout(row) for row in table.to_pylist()]
+
+
+def _row_groups(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
+    batch: list[Rollout] = []
+    tokens = 0
+    for rollout in rollouts:
+        batch.append(rollout)
+        tokens += sum(len(sample.token_ids) for sample in rollout.samples)
+        if tokens >= _ROW_GROUP_TOKENS:
+            yield batch
+            batch, tokens = [], 0
+    if batch:
+        yield batch
+
+
+def _encode(value: Any, kind: pa.DataType) -> Any:
+    """`value` as pyarrow takes it for a column of type `kind`. Lists of numbers are not copied."""
+    if value is None:
+        return None
+    if kind == _TEXT:
+        if not isinstance(value, str):
+            value = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+        # UTF-8 has no lone surrogates. Their escapes are also JSON's, so messages come back exact.
+        return value.encode(errors="backslashreplace").decode()
+    if pa.types.is_struct(kind):
+        return {field.name: _encode(getattr(value, field.name), field.type) for field in kind}
+    if pa.types.is_map(kind):
+        return [(_encode(key, _TEXT), _encode(item, kind.item_type)) for key, item in value.items()]
+    if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type):
+        return [_encode(item, kind.value_type) for item in value]
+    return float(value) if kind == _FLOAT else value
+
+
+def _rollout(row: dict[str, Any]) -> Rollout:
+    row["rewards"], row["logged"] = dict(row["rewards"]), dict(row["logged"])
+    row["samples"] = [_sample(sample) for sample in row["samples"]]
+    return Rollout(**row)
+
+
+def _sample(row: dict[str, Any]) -> Sample:
+    row["turns"] = [Turn(**turn) for turn in row["turns"]]
+    row["messages"] = json.loads(row["messages"])
+    row["rewards"] = dict(row["rewards"])
+    row["baselines"] = {name: Baseline(**baseline) for name, baseline in row["baselines"]}
+    return Sample(**row)

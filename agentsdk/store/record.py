@@ -1,0 +1,160 @@
+"""`config.json`: what run a folder holds, and whether a config may go on with it."""
+
+import hashlib
+import os
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic_core import to_jsonable_python
+
+from agentsdk.config import DEFAULT_POLICY, Config, PolicyConfig
+from agentsdk.config.policy import ModelKeys
+from agentsdk.config.section import Section
+from agentsdk.errors import ConfigError
+from agentsdk.log import logger
+from agentsdk.store.files import read_versioned
+
+RECORD = "config.json"
+Kind = Literal["train", "rollout", "eval"]
+
+# A key in neither list is fixed for the life of a run, so one that is added later starts out safe.
+_FREE = (
+    *("out", "steps", "checkpoint.*", "track.*", "trainer.*", "engine", "policies.*.engine"),
+    *("rollout.timeout", "rollout.grade_timeout", "rollout.concurrency", "rollout.retries"),
+    *("rollout.max_failure_rate", "rollout.workers"),
+    *("data.train", "data.eval"),  # the fingerprints stand for these
+)
+_TUNABLE_IN_TRAINING = (
+    *("optim.*", "algorithm.*", "sampling.*", "eval.*", "reward", "agent_options"),
+    *("rollout.n", "rollout.failure_reward", "rollout.max_staleness"),
+    *("context_length", "policies.*.context_length", "lr", "policies.*.lr"),
+)
+
+
+def describe_run(config: Config, kind: Kind, fingerprints: Mapping[str, str]) -> dict[str, Any]:
+    """The content of `config.json`, but for its version and start time."""
+    config = _without_rows(config)
+    return {
+        "kind": kind,
+        # Only what was set: a policy inherits the keys that it leaves out.
+        "config": _jsonable(config.model_dump(exclude_unset=True)),
+        "resolved": resolved_values(config),
+        "fingerprints": {**_file_fingerprints(config), **fingerprints},
+    }
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    if not (folder / RECORD).is_file():
+        raise ConfigError(f"{folder} is not a run folder: it has no {RECORD}.")
+    return read_versioned(folder / RECORD, "kind", "config", "resolved", "fingerprints", "started")
+
+
+def resolved_values(config: Config) -> dict[str, Any]:
+    """Every value in force, by dotted key."""
+    values: dict[str, Any] = {}
+    for key, value in _without_rows(config):
+        if isinstance(value, Section) and key not in ModelKeys.model_fields:
+            values |= {f"{key}.{name}": item for name, item in value}
+        elif key not in ModelKeys.model_fields:
+            values[key] = value
+    values["policies"] = sorted(config.policies)
+    for prefix, policy in _prefixed_policies(config).items():
+        values |= {prefix + name: item for name, item in policy}
+    return dict(_jsonable(values))
+
+
+def check_same_run(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Refuse, with the differences, to add the results of one run to those of another."""
+    advice = "Set out= to a new folder, or delete this one."
+    if stored["kind"] != wanted["kind"]:
+        raise ConfigError(
+            f"{folder} holds the results of `agentsdk {stored['kind']}`, "
+            f"not of `agentsdk {wanted['kind']}`. {advice}"
+        )
+    changes = _changes(stored, wanted)
+    tunable = _TUNABLE_IN_TRAINING if wanted["kind"] == "train" else ()
+    if refused := [text for key, text in changes.items() if not _matches(key, tunable)]:
+        lines = "".join(f"\n  {text}" for text in refused)
+        raise ConfigError(f"{folder} holds a run with other settings:{lines}\n{advice}")
+    for text in changes.values():
+        logger.warning("The run in %s goes on with a change: %s", folder, text)
+
+
+def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, str]:
+    """A line for each key that is not free and differs in meaning."""
+    old, new = stored["resolved"], wanted["resolved"]
+    old_prints, new_prints = stored["fingerprints"], wanted["fingerprints"]
+    changes = {}
+    for key in sorted(old_prints.keys() | new_prints.keys()):
+        if old_prints.get(key) != new_prints.get(key):
+            moved = f" (was {old.get(key)!r}, now {new.get(key)!r})"
+            changes[key] = f"{key}: the content differs{moved * (old.get(key) != new.get(key))}"
+    # A key that only one side has comes from another release, or from a policy that is new.
+    for key in sorted(old.keys() & new.keys() - new_prints.keys()):
+        if _meaning(key, old[key]) != _meaning(key, new[key]):
+            changes[key] = f"{key}: was {old[key]!r}, now {new[key]!r}"
+    return changes
+
+
+def _meaning(key: str, value: Any) -> Any:
+    """The part of a value that results depend on."""
+    if key == "trainer.backend":
+        return value == "megatron"  # the others read each other's checkpoints
+    if _matches(key, ("api", "policies.*.api")):
+        return value is not None
+    if _matches(key, ("agent", "reward", "algorithm.name", "algorithm.loss")) and value:
+        return Path(value).name  # a file.py:Name may move
+    return None if _matches(key, _FREE) else value
+
+
+def _matches(key: str, patterns: tuple[str, ...]) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
+
+
+def _prefixed_policies(config: Config) -> dict[str, PolicyConfig]:
+    return {
+        "" if name == DEFAULT_POLICY else f"policies.{name}.": policy
+        for name, policy in config.all_policies().items()
+    }
+
+
+def _file_fingerprints(config: Config) -> dict[str, str]:
+    """Local models and templates are known by content: they may move, but not be replaced."""
+    fingerprints = {}
+    for prefix, policy in _prefixed_policies(config).items():
+        if policy.api is None and (model := Path(policy.model)).is_dir():
+            files = [*model.glob("config.json"), *model.glob("*.safetensors")]
+            fingerprints[f"{prefix}model"] = _sampled_digest(sorted(files))
+        if policy.chat_template and os.path.isfile(policy.chat_template):  # noqa: PTH113
+            fingerprints[f"{prefix}chat_template"] = _sampled_digest([Path(policy.chat_template)])
+    return fingerprints
+
+
+def _sampled_digest(paths: list[Path], blocks: int = 64, block_size: int = 16384) -> str:
+    """Covers all of a file up to 1 MiB, and evenly spaced blocks of a larger one."""
+    digest = hashlib.sha256()
+    for path in paths:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(block_size, size // blocks)):
+                file.seek(offset)
+                digest.update(file.read(block_size))
+    return digest.hexdigest()
+
+
+def _without_rows(config: Config) -> Config:
+    """Rows that were passed from Python are not copied into the record."""
+    sources = {"train": config.data.train, "eval": config.data.eval}
+    notes = {key: "<rows in memory>" for key, source in sources.items() if _in_memory(source)}
+    return config.model_copy(update={"data": config.data.model_copy(update=notes)})
+
+
+def _in_memory(source: Any) -> bool:
+    parts = source if isinstance(source, list | tuple) else [source]
+    return not all(isinstance(part, str | os.PathLike | None) for part in parts)
+
+
+def _jsonable(value: Any) -> Any:
+    return to_jsonable_python(value, fallback=lambda item: f"<{type(item).__name__}>")

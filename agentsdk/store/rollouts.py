@@ -1,0 +1,31 @@
+"""Where the rollouts of each step are kept."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from agentsdk.records import Rollout
+from agentsdk.store.record import read_record
+
+
+def read_rollouts(run_folder: str | Path, *, evaluation: bool = False) -> Iterator[Rollout]:
+    """A run's rollouts by step, or with `evaluation` those of its evaluations during training."""
+    from agentsdk.store.parquet import read_file
+
+    folder = rollout_folder(Path(run_folder), read_record(Path(run_folder))["kind"], evaluation)
+    return (rollout for path in step_files(folder).values() for rollout in read_file(path))
+
+
+def rollout_folder(run_folder: Path, kind: str, evaluation: bool) -> Path:
+    """Only training has two sorts of rollouts."""
+    return run_folder / ("evaluations" if evaluation and kind == "train" else "rollouts")
+
+
+def step_file(folder: Path, step: int) -> Path:
+    return folder / f"step-{step:06d}.parquet"
+
+
+def step_files(folder: Path) -> dict[int, Path]:
+    """The files in `folder` by step, in order."""
+    matches = (re.fullmatch(r"step-(\d+)\.parquet", path.name) for path in folder.glob("step-*"))
+    return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
