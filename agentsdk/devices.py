@@ -1,8 +1,10 @@
 """The one place that names a device type."""
 
 import importlib.util
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from agentsdk.errors import ConfigError, import_extra
 
@@ -14,6 +16,14 @@ if TYPE_CHECKING:
 class Device:
     type: str
     collective_backend: str
+    ray_resource: str
+    visible_variable: str | None = None
+    """The environment variable that lists the devices which a process may see."""
+    forwarded: tuple[str, ...] = ()
+    """Patterns of the environment variables that workers take from the driver."""
+    worker_defaults: tuple[tuple[str, str], ...] = ()
+    """The environment that workers need, unless the driver's says otherwise."""
+    port_range_variables: tuple[str, ...] = ()
     accelerator: bool = True
     flex_attention: bool = False
 
@@ -24,10 +34,71 @@ class Device:
         dtype: torch.dtype = getattr(torch, name or ("bfloat16" if self.accelerator else "float32"))
         return dtype
 
+    @property
+    def process_group_backend(self) -> str:
+        """Checkpoints and offloaded weights need collectives on the host too."""
+        return ",".join(f"{d.type}:{d.collective_backend}" for d in dict.fromkeys([HOST, self]))
 
-HOST = Device("cpu", "gloo", accelerator=False)
-_CUDA = Device("cuda", "nccl", flex_attention=True)
-_NPU = Device("npu", "hccl")
+    def index(self, assigned: str, environ: Mapping[str, str]) -> int:
+        """Ray names a device by its id on the machine; torch wants its place among the visible."""
+        listed = environ.get(self.visible_variable or "")
+        if listed is None:
+            return int(assigned)
+        visible = [name.strip() for name in listed.split(",")]
+        if assigned not in visible:
+            raise ConfigError(
+                f"This worker was assigned {self.ray_resource} {assigned}, which is not in its "
+                f"{self.visible_variable}={listed}. Set that variable before `ray start` only."
+            )
+        return visible.index(assigned)
+
+    def reserved_ports(self, environ: Mapping[str, str]) -> set[int]:
+        """The ports that the collective library keeps for itself."""
+        spans = ",".join(environ.get(name, "") for name in self.port_range_variables)
+        bounds = re.findall(r"(\d+)(?:-(\d+))?", spans)
+        return {port for low, high in bounds for port in range(int(low), int(high or low) + 1)}
+
+    def answer_to_cuda(self) -> None:
+        """Let a library that calls `torch.cuda`, as Megatron does, run on this accelerator."""
+        if self is not _NPU:
+            return
+        import torch
+
+        def type_name(weight: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            result: Any = torch.Tensor.type(weight, *args, **kwargs)
+            return result.replace(_NPU.type, _CUDA.type) if isinstance(result, str) else result
+
+        import_extra("torch_npu.contrib.transfer_to_npu", "ascend")
+        # Megatron's optimizer compares this with "torch.cuda.FloatTensor".
+        torch.nn.Parameter.type = type_name  # type: ignore[method-assign,assignment]
+
+
+HOST = Device("cpu", "gloo", "CPU", accelerator=False)
+_CUDA = Device(
+    "cuda",
+    "nccl",
+    "GPU",
+    visible_variable="CUDA_VISIBLE_DEVICES",
+    forwarded=("NCCL_*", "CUDA_DEVICE_MAX_CONNECTIONS"),
+    worker_defaults=(("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1"),),
+    flex_attention=True,
+)
+_NPU = Device(
+    "npu",
+    "hccl",
+    "NPU",
+    visible_variable="ASCEND_RT_VISIBLE_DEVICES",
+    forwarded=("HCCL_*", "TASK_QUEUE_ENABLE", "DISABLE_L2_CACHE", "CUDA_DEVICE_MAX_CONNECTIONS"),
+    worker_defaults=(
+        ("RAY_EXPERIMENTAL_NOSET_ASCEND_RT_VISIBLE_DEVICES", "1"),
+        # A rank and a server share each device, so HCCL needs more than its one default port.
+        ("HCCL_HOST_SOCKET_PORT_RANGE", "60000-60050"),
+        ("HCCL_NPU_SOCKET_PORT_RANGE", "61000-61050"),
+        # vllm-ascend cannot update weights that it has put in the NZ layout.
+        ("VLLM_ASCEND_ENABLE_NZ", "0"),
+    ),
+    port_range_variables=("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE"),
+)
 _DEVICES = {device.type: device for device in (HOST, _CUDA, _NPU)}
 
 
@@ -35,10 +106,21 @@ def find_device(name: str | None = None) -> Device:
     """The device type that `trainer.device` names, or else this machine's accelerator or host."""
     import torch
 
-    if name is not None and name not in _DEVICES:
-        raise ConfigError(f"trainer.device is {name!r}; use one of {', '.join(_DEVICES)}.")
     if name == _NPU.type or (name is None and importlib.util.find_spec("torch_npu")):
         torch_npu = import_extra("torch_npu", "ascend")
         if name or torch_npu.npu.is_available():
             return _NPU
-    return _DEVICES[name] if name else _CUDA if torch.cuda.is_available() else HOST
+    return _named(name) if name is not None else _CUDA if torch.cuda.is_available() else HOST
+
+
+def cluster_device(name: str | None, resources: Mapping[str, float]) -> Device:
+    """The same choice for a Ray cluster with these resources. This machine may have none."""
+    if name is not None:
+        return _named(name)
+    return next((device for device in (_NPU, _CUDA) if resources.get(device.ray_resource)), HOST)
+
+
+def _named(name: str) -> Device:
+    if name not in _DEVICES:
+        raise ConfigError(f"trainer.device is {name!r}; use one of {', '.join(_DEVICES)}.")
+    return _DEVICES[name]
