@@ -1,21 +1,56 @@
 """The `algorithm.*` and `optim.*` keys."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from agentsdk.config.section import Section
 
+Aggregation = Literal[
+    "rollout-mean",
+    "token-mean",
+    "seq-mean-token-mean",
+    "seq-mean-token-sum",
+    "seq-mean-token-sum-norm",
+]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
 
 class AlgorithmConfig(Section):
     name: str = "grpo"
-    """The advantage estimator: `grpo`, `gdpo`, `dr_grpo`, `rloo`, or your own."""
+    """The advantage estimator: `grpo`, `gdpo`, `dr_grpo` (mean only), `rloo`, or your own."""
     reward_weights: dict[str, float] = {}
     """A weight for each reward component. Once any is set, the others are only logged."""
     whiten: Literal["rollout", "token"] = "rollout"
     """What counts once when GDPO whitens the batch."""
+    pool_roles: bool = False
+    """Compare a chat with all its group's chats of the same policy, whatever their role."""
     loss: str = "ppo"
     """The policy loss: `ppo`, `gspo`, or your own."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The probability ratio is clipped below at 1 minus this."""
+    clip_high: float = Field(0.2, ge=0)
+    """The probability ratio is clipped above at 1 plus this."""
+    dual_clip: float = Field(3.0, gt=1)
+    """PPO: the most that the ratio counts for where the advantage is negative."""
+    kl_coef: float = Field(0.0, ge=0)
+    """Weight of the KL divergence from the model as first loaded."""
+    kl_kind: Literal["k1", "k2", "k3"] = "k3"
+    """How that divergence is estimated."""
+    entropy_coef: float = Field(0.0, ge=0)
+    """Weight of the entropy bonus."""
+    aggregation: Aggregation = "rollout-mean"
+    """How token losses are averaged. By default each rollout weighs the same."""
+    prompts_per_update: int | None = Field(None, ge=1)
+    """Groups an optimizer step. By default all of a step's."""
+    epochs: int = Field(1, ge=1)
+    """Passes over a step's groups."""
+    importance: Literal["token", "sequence", "none"] = "token"
+    """Weigh each token's loss by the trainer's probability over the engine's, or each sample's."""
+    importance_cap: float = Field(2.0, ge=1)
+    """Importance weights are truncated at this."""
+    max_unknown_logprobs: float = Field(0.25, ge=0, le=1)
+    """The run stops when more than this share of a step's engine logprobs are lost."""
 
 
 class OptimConfig(Section):
@@ -23,7 +58,7 @@ class OptimConfig(Section):
     """AdamW's learning rate."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the rate rises linearly."""
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: float = Field(0.0, ge=0)
     """AdamW's weight decay."""
