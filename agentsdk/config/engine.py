@@ -1,10 +1,23 @@
 """The `engine.*` keys."""
 
-from typing import Literal
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from agentsdk.config.section import Section
+
+
+def _http_url(url: str) -> str:
+    parts = urlsplit(url)
+    if parts.username or parts.query:
+        raise ValueError("a URL is saved with the run, so it cannot hold a password or a query")
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError("a URL looks like http://127.0.0.1:8000")
+    return url.rstrip("/")
+
+
+Url = Annotated[str, AfterValidator(_http_url)]
 
 
 class EngineConfig(Section):
@@ -12,22 +25,44 @@ class EngineConfig(Section):
     """Embedded engine: replies do not depend on timing, so a synchronous run repeats exactly."""
     cache_gb: float = Field(2.0, gt=0)
     """Embedded engine: the most memory that its key-value cache may take."""
-    url: tuple[str, ...] = ()
+    url: tuple[Url, ...] = ()
     """Running vLLM servers: one URL or a list."""
-    command: str | None = None
+    command: str | None = Field(None, min_length=1)
     """The `vllm` program to start."""
+    args: tuple[str, ...] = ()
+    """More arguments for `vllm serve`. They come last, so they win."""
     servers: int = Field(1, ge=1)
     """vLLM servers to start."""
     tensor_parallel: int = Field(1, ge=1)
     """Devices for each vLLM server that is started."""
     share_devices: bool = True
     """Started servers use the trainer's devices, and sleep while it trains."""
+    start_timeout: float = Field(1800.0, gt=0)
+    """Seconds that a started server may take to answer."""
     weight_transfer: Literal["folder", "broadcast"] = "folder"
-    """How new weights reach vLLM."""
+    """How new weights reach vLLM. Adapters always go through a folder."""
+
+    @field_validator("url", mode="before")
+    @classmethod
+    def _one_or_many(cls, url: Any) -> Any:
+        return [url] if isinstance(url, str) else url
+
+    @field_validator("url")
+    @classmethod
+    def _server_roots(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(url.removesuffix("/v1") for url in urls))
+
+    @model_validator(mode="after")
+    def _one_engine(self) -> Self:
+        if self.url and self.command:
+            raise ValueError("url uses running servers and command starts new ones: set only one")
+        if self.deterministic and (self.url or self.command):
+            raise ValueError("only the embedded engine is deterministic: drop url and command")
+        return self
 
 
 class ApiConfig(Section):
-    base_url: str
+    base_url: Url
     """An OpenAI-compatible endpoint."""
-    key_env: str = "OPENAI_API_KEY"
-    """The environment variable that holds its key."""
+    key_env: str = Field("OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
+    """The name of the environment variable that holds its key."""

@@ -1,0 +1,1 @@
+"""This folder goes on a vLLM server's PYTHONPATH, so it holds nothing but the extension."""

@@ -1,0 +1,217 @@
+"""Starts `vllm serve` with the flags that a run needs, and never leaves it behind."""
+
+import importlib.util
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+from agentsdk.config import Config, EngineConfig, PolicyConfig
+from agentsdk.devices import Device, find_device
+from agentsdk.errors import ConfigError
+
+LOOPBACK = "127.0.0.1"
+EXTENSION = "agentsdk_worker.Extension"
+EXTENSION_FOLDER = Path(__file__).parent / "extension"
+
+_ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+_SHARED_MEMORY = 0.4
+_HCCL_PORTS = range(60000, 61051)
+_STOP_SECONDS = 5
+_LOG_TAIL_BYTES = 6000
+
+
+class StartedServer(Protocol):
+    @property
+    def url(self) -> str: ...
+
+    def log_tail(self) -> str: ...
+
+    def running(self) -> bool: ...
+
+
+Launcher = Callable[[], AbstractContextManager[Sequence[StartedServer]]]
+"""Starts the servers of one base without waiting for them to answer, and stops them on exit."""
+
+
+def engine_of(policies: Mapping[str, PolicyConfig]) -> EngineConfig:
+    return next(iter(policies.values())).engine
+
+
+def uses_vllm(
+    config: Config, policies: Mapping[str, PolicyConfig], device: Device | None = None
+) -> bool:
+    """Whether vLLM serves this base: on request, or where it is installed on an accelerator."""
+    engine = engine_of(policies)
+    if engine.url or engine.command:
+        return True
+    if engine.deterministic or importlib.util.find_spec("vllm") is None:
+        return False
+    return (device or find_device(config.trainer.device)).accelerator
+
+
+class ServerProcess:
+    """One server on this machine. It is killed when this process ends, in whatever way."""
+
+    def __init__(
+        self,
+        config: Config,
+        policies: Mapping[str, PolicyConfig],
+        index: int,
+        *,
+        host: str = LOOPBACK,
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
+        device = find_device(config.trainer.device)
+        with listen(host) as reserved:
+            port = reserved.getsockname()[1]
+        self.url = f"http://{host}:{port}"
+        command = [*_program(engine_of(policies)), *serve_arguments(config, policies, device)]
+        self._log = config.out / "vllm" / f"{next(iter(policies))}-{index}.log"
+        self._log.parent.mkdir(parents=True, exist_ok=True)
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [*command, "--host", host, "--port", str(port)],
+                env={**serve_environment(device, os.environ), **(environment or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        # This shell waits for its input to close, which even our SIGKILL brings about.
+        self._reaper = subprocess.Popen(
+            ["/bin/sh", "-c", f"read _; kill -s KILL -- -{self._process.pid}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    def log_tail(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - _LOG_TAIL_BYTES))
+            return f"The end of {self._log}:\n{log.read().decode(errors='replace')}"
+
+    def stop(self) -> None:
+        try:
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(self._process.pid, signal.SIGTERM)
+                self._process.wait(_STOP_SECONDS)
+        finally:
+            assert self._reaper.stdin is not None
+            self._reaper.stdin.write(b"\n")  # a fork of this process may hold the pipe open
+            self._reaper.stdin.close()
+            self._reaper.wait()
+            self._process.wait()
+
+
+@contextmanager
+def launch_here(
+    config: Config, policies: Mapping[str, PolicyConfig]
+) -> Iterator[list[ServerProcess]]:
+    """The launcher of a run without Ray."""
+    with ExitStack() as stack:
+        servers = []
+        for index, environment in enumerate(_device_environments(config, policies)):
+            servers.append(ServerProcess(config, policies, index, environment=environment))
+            stack.callback(servers[-1].stop)
+        yield servers
+
+
+def serve_arguments(
+    config: Config, policies: Mapping[str, PolicyConfig], device: Device
+) -> list[str]:
+    engine, sampling = engine_of(policies), config.sampling
+    # Raw logprobs are right at temperature 1, and processed ones where nothing is cut off.
+    raw = sampling.temperature == 1 and (sampling.top_p < 1 or sampling.top_k > 0)
+    arguments = [
+        *("serve", next(iter(policies.values())).model),
+        *("--dtype", str(device.dtype(config.trainer.dtype)).removeprefix("torch.")),
+        *("--tensor-parallel-size", str(engine.tensor_parallel)),
+        *("--logprobs-mode", "raw_logprobs" if raw else "processed_logprobs"),
+        *("--generation-config", "vllm"),
+        *("--worker-extension-cls", EXTENSION),
+        "--disable-uvicorn-access-log",
+    ]
+    lengths = [policy.context_length for policy in policies.values() if policy.context_length]
+    if len(lengths) == len(policies):
+        arguments += ["--max-model-len", str(max(lengths))]
+    if ranks := [policy.lora.rank for policy in policies.values() if policy.lora]:
+        rank = next((rank for rank in _ADAPTER_RANKS if rank >= max(ranks)), max(ranks))
+        arguments += ["--enable-lora", "--max-loras", str(len(ranks)), "--max-lora-rank", str(rank)]
+    if device.accelerator and engine.share_devices:
+        memory = _SHARED_MEMORY / len(config.bases())
+        arguments += ["--enable-sleep-mode", "--gpu-memory-utilization", f"{memory:.2f}"]
+    return [*arguments, *engine.args]
+
+
+def serve_environment(device: Device, inherited: Mapping[str, str]) -> dict[str, str]:
+    paths = [str(EXTENSION_FOLDER), inherited.get("PYTHONPATH")]
+    return {
+        "VLLM_NO_USAGE_STATS": "1",
+        **dict(device.worker_defaults),
+        **inherited,
+        "PYTHONPATH": os.pathsep.join(filter(None, paths)),
+        "VLLM_SERVER_DEV_MODE": "1",
+        "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
+    }
+
+
+def listen(host: str) -> socket.socket:
+    """A listening socket on a free port, outside the ranges that Ascend launches give HCCL."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    while True:
+        listener = socket.create_server((host, 0), family=family)
+        if listener.getsockname()[1] not in _HCCL_PORTS:
+            return listener
+        listener.close()
+
+
+def _program(engine: EngineConfig) -> list[str]:
+    if engine.command is None:
+        return [sys.executable, "-m", "vllm.entrypoints.cli.main"]
+    words = [engine.command] if Path(engine.command).is_file() else shlex.split(engine.command)
+    if not words or shutil.which(words[0]) is None:
+        raise ConfigError(f"engine.command is {engine.command!r}, which is not a program.")
+    return words
+
+
+def _device_environments(
+    config: Config, policies: Mapping[str, PolicyConfig]
+) -> list[dict[str, str]]:
+    """The trainer has the first device. Servers share from there, or take the next free ones."""
+    engine, device = engine_of(policies), find_device(config.trainer.device)
+    if device.visible_variable is None:
+        return [{}] * engine.servers
+    import torch
+
+    listed = os.environ.get(device.visible_variable)
+    count = torch.get_device_module(device.type).device_count()
+    visible = listed.split(",") if listed else [str(index) for index in range(count)]
+    first, width = _first_device(config, policies), engine.tensor_parallel
+    starts = range(first, first + engine.servers * width, width)
+    if starts.stop > len(visible):
+        raise ConfigError(
+            f"The trainer and vLLM need {starts.stop} devices, and {len(visible)} are visible. "
+            "Lower engine.servers or engine.tensor_parallel, or set engine.share_devices."
+        )
+    return [{device.visible_variable: ",".join(visible[i : i + width])} for i in starts]
+
+
+def _first_device(config: Config, policies: Mapping[str, PolicyConfig]) -> int:
+    if engine_of(policies).share_devices:
+        return 0
+    names = [set(base) for base in config.bases()]
+    earlier = [engine_of(base) for base in config.bases()[: names.index(set(policies))]]
+    own = [engine for engine in earlier if not engine.url and not engine.share_devices]
+    return 1 + sum(engine.servers * engine.tensor_parallel for engine in own)
