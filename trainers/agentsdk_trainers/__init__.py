@@ -1,0 +1,54 @@
+"""Training: `train(config)`, and the parts from which to build another algorithm."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agentsdk.agent import Agent
+    from agentsdk.config import Config
+    from agentsdk_trainers.advantages import Batch, assign_advantages, register_estimator
+    from agentsdk_trainers.loop import TrainResult
+    from agentsdk_trainers.loss import Tokens, register_loss
+    from agentsdk_trainers.trainer import Trainer
+
+__all__ = [
+    "Batch",
+    "Tokens",
+    "TrainResult",
+    "Trainer",
+    "assign_advantages",
+    "register_estimator",
+    "register_loss",
+    "train",
+]
+
+# Loaded on first use, so that a rollout worker need not import torch.
+_MODULES = {
+    "advantages": ("Batch", "assign_advantages", "register_estimator"),
+    "loop": ("TrainResult",),
+    "loss": ("Tokens", "register_loss"),
+    "trainer": ("Trainer",),
+}
+
+
+def train(
+    config: "Config | str | PathLike[str] | Mapping[str, Any]",
+    *,
+    agent: "type[Agent] | None" = None,
+    on_metrics: Callable[[dict[str, Any]], None] | None = None,
+) -> "TrainResult":
+    """Train, or go on from the checkpoint in `config.out`. `on_metrics` gets each new line."""
+    from agentsdk.config.loading import load_config
+    from agentsdk.threads import run_sync
+    from agentsdk_trainers.loop import run_training
+
+    return run_sync(run_training, load_config(config), agent, on_metrics)
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
