@@ -1,16 +1,50 @@
 """The `data.*` keys."""
 
+import os
+import re
+from collections.abc import Iterator
 from typing import Any
 
+from pydantic import ValidationInfo, field_serializer, field_validator
+
 from agentsdk.config.section import Section
+
+IN_MEMORY = re.compile(r"<(\d+ )?rows in memory>")
+"""What stands for rows from Python in a saved config."""
 
 
 class DataConfig(Section):
     train: Any
-    """A file, a glob or a list of them; from Python also a list of dicts or a `datasets.Dataset`."""
+    """A file, a glob or a list of them; from Python also a list of dicts or `datasets.Dataset`."""
     eval: Any = None
     """Rows to evaluate on before, during and after training, in the same forms."""
     shuffle: bool = False
     """Off keeps file order; on draws a new permutation for each pass over the rows."""
     seed: int | None = None
     """Seed of the shuffle. By default, `seed`."""
+
+    @field_validator("train", "eval")
+    @classmethod
+    def _files_or_rows(cls, source: Any, info: ValidationInfo) -> Any:
+        if source is None and info.field_name == "eval":
+            return None
+        if isinstance(source, Iterator):  # it could be read only once
+            source = list(source)
+        if isinstance(source, os.PathLike):
+            return os.fspath(source)
+        if not hasattr(source, "__iter__") or (isinstance(source, str | list) and not source):
+            raise ValueError("it must be a file, a glob, a list of them, or rows")
+        return [os.fspath(name) for name in source] if is_file_list(source) else source
+
+    @field_serializer("train", "eval", when_used="json")
+    def _without_rows(self, source: Any) -> Any:
+        if source is None or isinstance(source, str) or is_file_list(source):
+            return source
+        count = f"{len(source)} " if hasattr(source, "__len__") else ""
+        return f"<{count}rows in memory>"
+
+
+def is_file_list(source: Any) -> bool:
+    return isinstance(source, list | tuple) and all(
+        isinstance(name, str | os.PathLike) for name in source
+    )

@@ -1,0 +1,178 @@
+"""What the config's classes say about a key: its spelling, its type, and how to read its text."""
+
+import difflib
+import json
+import tomllib
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from agentsdk.config.rollout import EvalConfig, Sampling
+from agentsdk.config.run import Config
+from agentsdk.errors import ConfigError, did_you_mean
+from agentsdk.limits import CONFIG
+
+Key = tuple[str, ...]
+
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_DATA_KEYS = (("data", "train"), ("data", "eval"))
+
+
+def look_up(written: Key) -> tuple[Key, Any]:
+    """The key in its usual spelling, and its annotation."""
+    key: Key = ()
+    annotation: Any = Config
+    for name in written:
+        kind = _required(annotation)
+        if _is_section(kind):
+            name = name.strip().lower().replace("-", "_")
+            annotation = _fields(kind).get(name)
+        elif typing.get_origin(kind) is dict:
+            annotation = typing.get_args(kind)[1]
+        elif kind is not Any or key in _DATA_KEYS:
+            annotation = None
+        if annotation is None or not name:
+            raise _unknown(key + written[len(key) :])
+        key += (name,)
+    return key, annotation
+
+
+def conform(value: Any, key: Key = ()) -> Any:
+    """A copy with keys in their usual spelling, and a list wherever one item stands for a list."""
+    kind = _required(look_up(key)[1])
+    if isinstance(value, BaseModel) and _is_section(kind):
+        value = {name: getattr(value, name) for name in sorted(value.model_fields_set)}
+    if isinstance(value, Mapping) and _is_table(kind):
+        table = {}
+        for written, item in value.items():
+            inner, _ = look_up((*key, str(written)))
+            if inner[-1] in table:
+                raise ConfigError(f"The key {'.'.join(inner)} is given twice.")
+            table[inner[-1]] = conform(item, inner)
+        return table
+    if isinstance(value, bool) and kind in (int, float):
+        raise ConfigError(f"{'.'.join(key)} must be a number, not {str(value).lower()}.")
+    is_one_item = isinstance(value, str | int | float) and typing.get_origin(kind) is tuple
+    return [value] if is_one_item else value
+
+
+def parse_override(override: str) -> tuple[Key, Any]:
+    """The key and value of `key=value`. Scalars stay text, for the field's own type to read."""
+    name, equals, text = override.partition("=")
+    if not equals:
+        raise ConfigError(f"{override!r} is not of the form key=value, as in optim.lr=1e-5.")
+    key, annotation = look_up(tuple(name.strip().removeprefix("--").split(".")))
+    try:
+        return key, _value(text, key, annotation)
+    except RecursionError:
+        raise ConfigError(f"{name}: {CONFIG.too_deep()}.") from None
+    except ValueError as error:
+        raise ConfigError(f"{name}: {text!r:.80} cannot be read: {error}.") from error
+
+
+def _value(text: str, key: Key, annotation: Any) -> Any:
+    kind = _required(annotation)
+    if key in _DATA_KEYS:
+        return _items(text) if text.startswith("[") and text.endswith("]") else text or None
+    if kind is not annotation and (not text or (kind is not str and _is_none(text))):
+        return None
+    if typing.get_origin(kind) is tuple:
+        return _stops(text) if key[-1] == "stop" else _items(text)
+    if _is_table(kind):
+        return _literal(text)
+    return _free_form(text) if kind is Any else text
+
+
+def _is_none(text: str) -> bool:
+    return text.lower() in ("none", "null")
+
+
+def _free_form(text: str) -> Any:
+    """No type is known here, so a number is one only if it prints as typed: 007 and 1.10 do not."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        value = _literal(text)
+    except ValueError:
+        is_bare_list = text.startswith("[") and text.endswith("]") and "[" not in text[1:]
+        return [_free_form(item) for item in _items(text)] if is_bare_list else text
+    if isinstance(value, str | list | dict):
+        return value
+    is_number = isinstance(value, int | float) and text[-1].isdigit()
+    return value if is_number and text == repr(value) else text
+
+
+def _items(text: str) -> list[Any]:
+    """`["a", "b"]`; or `[a, b]`, as a shell leaves it; or `a,b`."""
+    if text.startswith("[") and text.endswith("]"):
+        if any(quote in text for quote in "\"'"):
+            return list(_literal(text))
+        text = text[1:-1]
+    return [item.strip() for item in text.split(",") if item.strip()]
+
+
+def _stops(text: str) -> Any:
+    """A stop string may hold commas and spaces, so a list of them needs its quotes."""
+    return _literal(text) if text.startswith("[") else [text] if text else []
+
+
+def _literal(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        pass
+    try:
+        [value] = tomllib.loads(f"value = {text}").values()
+        tomllib.loads(f"value = [{text}]")  # fails where a `#` hid the rest as a comment
+    except ValueError:
+        raise ValueError(
+            """write it as JSON or TOML, such as '["a", "b"]' or '{a = 1}'"""
+        ) from None
+    return value
+
+
+def _required(annotation: Any) -> Any:
+    """X, for `X | None`."""
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
+        kinds = [kind for kind in typing.get_args(annotation) if kind is not types.NoneType]
+        return kinds[0] if len(kinds) == 1 else annotation
+    return annotation
+
+
+def _is_section(kind: Any) -> bool:
+    return isinstance(kind, type) and issubclass(kind, BaseModel)
+
+
+def _is_table(kind: Any) -> bool:
+    return _is_section(kind) or typing.get_origin(kind) is dict
+
+
+def _fields(section: type[BaseModel]) -> dict[str, Any]:
+    fields = {name: field.annotation for name, field in section.model_fields.items()}
+    return {**fields, "sampling": Sampling} if section is EvalConfig else fields
+
+
+def _unknown(key: Key) -> ConfigError:
+    """Suggests a close name in the same table, or else the same name in another."""
+    scope = key[:2] if key[:1] == ("policies",) and len(key) > 2 else ()
+    known = list(_keys_under(scope, look_up(scope)[1]))
+    siblings = [other[-1] for other in known if other[:-1] == key[:-1]]
+    close = difflib.get_close_matches(key[-1], siblings, n=1, cutoff=0.7)
+    likely = [(*key[:-1], name) for name in close] or [k for k in known if k[-1] == key[-1]]
+    name = ".".join(key)
+    if likely:
+        nearest = max(
+            map(".".join, likely), key=lambda k: difflib.SequenceMatcher(a=k, b=name).ratio()
+        )
+        return ConfigError(f"There is no key {name!r}. Did you mean {nearest!r}?")
+    return ConfigError(f"There is no key {name!r}.{did_you_mean(name, map('.'.join, known))}")
+
+
+def _keys_under(key: Key, annotation: Any) -> Iterator[Key]:
+    if _is_section(kind := _required(annotation)):
+        for name, inner in _fields(kind).items():
+            yield (*key, name)
+            yield from _keys_under((*key, name), inner)

@@ -1,0 +1,125 @@
+"""Builds the config from a file, a mapping or another config, and `key=value` overrides."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from agentsdk.config.keys import Key, conform, parse_override
+from agentsdk.config.paths import with_absolute_paths
+from agentsdk.config.run import Config
+from agentsdk.data.text import read_lines
+from agentsdk.errors import ConfigError, DataError
+from agentsdk.limits import CONFIG, LimitError
+
+_SAVED_FORMAT = 1
+_HINTS = {
+    "[“”‘’]": " Use straight quotes.",
+    r'".*\\': " Write a path with / or between single quotes.",
+    r"=\s*(True|False|TRUE|FALSE)\b": " Write true or false in lower case.",
+    r"=\s*[^\s\d\"'\[{]": " Text needs quotes around it.",
+}
+
+
+def load_config(
+    source: Config | str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    overrides: Sequence[str] = (),
+) -> Config:
+    """`source` may name a TOML file, a run folder or its config.json. Later overrides win.
+
+    Paths in a file are relative to that file, and all others to the current folder.
+    """
+    if isinstance(source, str | os.PathLike):
+        table = _read_file(Path(source).absolute())
+    else:
+        table = with_absolute_paths(conform(source or {}), Path.cwd())
+    for override in overrides:
+        key, value = parse_override(override)
+        _check_limit(value, ".".join(key))
+        _assign(table, key, with_absolute_paths(conform(value, key), Path.cwd(), key))
+    table.setdefault("out", Path.cwd() / Config.model_fields["out"].default)
+    table.setdefault("data", {})  # so that what is reported missing is data.train
+    try:
+        return Config.model_validate(table)
+    except ValidationError as error:
+        raise ConfigError(" ".join(map(_describe, error.errors()[:2]))) from error
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    path = path / "config.json" if path.is_dir() else path
+    try:
+        text = "".join(_limited_lines(path))
+        table = _from_json(text, path) if path.suffix == ".json" else tomllib.loads(text)
+        CONFIG.check(table)
+        conformed: dict[str, Any] = with_absolute_paths(conform(table), path.parent)
+    except DataError as error:
+        raise ConfigError(str(error)) from error
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}.{_hint(text, error)}") from error
+    except RecursionError:
+        raise ConfigError(f"{path}: {CONFIG.too_deep()}.") from None
+    except (ConfigError, ValueError) as error:
+        raise ConfigError(f"{path}: {error}") from error
+    return conformed
+
+
+def _limited_lines(path: Path) -> list[str]:
+    lines, size = [], 0
+    for line in read_lines(path, CONFIG):
+        CONFIG.check_size(size := size + len(line))
+        lines.append(line)
+    return lines
+
+
+def _from_json(text: str, path: Path) -> dict[str, Any]:
+    table = json.loads(text)
+    if not isinstance(table, dict):
+        raise ConfigError("A config is a table of keys.")
+    if "format" not in table:
+        return table
+    if table["format"] != _SAVED_FORMAT or not isinstance(table.get("config"), dict):
+        raise ConfigError(f"This version reads saved configs of format {_SAVED_FORMAT} only.")
+    return {**table["config"], "out": str(path.parent)}  # the run folder may have been moved
+
+
+def _hint(text: str, error: Exception) -> str:
+    place = re.search(r"line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1] if place else text.rpartition("\n")[2]
+    return next((hint for pattern, hint in _HINTS.items() if re.search(pattern, line[:200])), "")
+
+
+def _check_limit(value: Any, name: str) -> None:
+    try:
+        CONFIG.check([name.split("."), value])
+        if name.count(".") >= CONFIG.depth:
+            raise CONFIG.too_deep()
+    except LimitError as error:
+        raise ConfigError(f"{name:.80}: {error}.") from error
+
+
+def _assign(table: dict[str, Any], key: Key, value: Any) -> None:
+    for depth, name in enumerate(key[:-1], 1):
+        if table.get(name) is None:
+            table[name] = {}
+        table = table[name]
+        if not isinstance(table, dict):
+            parent = ".".join(key[:depth])
+            raise ConfigError(f"{'.'.join(key)} cannot be set, because {parent} is {table!r:.40}.")
+    table[key[-1]] = value
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(map(str, problem["loc"]))
+    if problem["type"] == "missing":
+        return f"{key} is not set: give it in the config file or as {key}=..."
+    message = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if problem["type"] == "model_type":
+        message = "should be a table of keys"
+    if message.startswith("should"):
+        return f"{key} {message}, not {problem['input']!r:.60}."
+    return f"{key or 'The config cannot be used'}: {message}."

@@ -1,0 +1,57 @@
+"""Makes the paths in a config absolute, so that it means the same from any folder."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from agentsdk.config.data import IN_MEMORY, is_file_list
+from agentsdk.config.keys import Key
+
+_PYTHON_OBJECT = re.compile(r"([^\n]+\.py)(:\w+)")
+
+
+def with_absolute_paths(value: Any, folder: Path, key: Key = ()) -> Any:
+    """A copy of the config, or of the value of `key`, with its paths taken from `folder`."""
+    if key in (("data", "train"), ("data", "eval")):
+        if is_file_list(value):
+            return [_absolute(name, folder) for name in value]
+        is_file = isinstance(value, os.PathLike) or (
+            isinstance(value, str) and not IN_MEMORY.fullmatch(value)
+        )
+        return _absolute(value, folder) if is_file else value
+    if isinstance(value, dict):
+        kept = ["model"] if value.get("api") else []  # the endpoint's name for it, not a folder
+        return {
+            name: item if name in kept else with_absolute_paths(item, folder, (*key, name))
+            for name, item in value.items()
+        }
+    if isinstance(value, list):
+        return [with_absolute_paths(item, folder, key) for item in value]
+    if isinstance(value, str | os.PathLike):
+        return _text(value, folder, key[2:] if key[:1] == ("policies",) else key)
+    return value
+
+
+def _text(value: str | os.PathLike[str], folder: Path, key: Key) -> Any:
+    text = os.fspath(value)
+    match key:
+        case ("out",) | ("chat_template",):
+            return _absolute(text, folder)
+        case ("model",):
+            is_folder = text.startswith((".", "~")) or os.path.isdir(folder / text)  # noqa: PTH112
+            return _absolute(text, folder) if is_folder else text
+        case ("engine", "command"):
+            return _absolute(text, folder) if "/" in text.partition(" ")[0] else text
+        case ("agent" | "reward" | "agent_options" | "algorithm", *_):
+            if found := _PYTHON_OBJECT.fullmatch(text):
+                return _absolute(found[1], folder) + found[2]
+    return value
+
+
+def _absolute(name: str | os.PathLike[str], folder: Path) -> str:
+    """Links are not followed: a program in a virtual environment must keep its place there."""
+    text = os.fspath(name)
+    if not text or "\0" in text:
+        return text
+    return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111

@@ -1,0 +1,142 @@
+"""Reads Parquet files and `datasets` tables.
+
+A Parquet row can be reached only by decoding its row group, which may be the whole file. So one
+streaming pass copies the file into small compressed batches, and a row costs one batch from then on.
+"""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from agentsdk.data.layout import KNOWN_COLUMNS, Row, column_name, make_row
+from agentsdk.data.parts import Part, narrow_fields
+from agentsdk.errors import DataError
+from agentsdk.limits import MIB, ROW
+
+_BATCH_ROWS = 512
+_ROWS_CHECKED_AT_ONCE = 8192
+
+
+class ParquetPart(Part):
+    """Checks the first rows and one of each shape as it reads; the others when they are taken."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self._path = path
+        self._starts: list[int] = []
+        for batch in _read_batches(path):
+            check_all = self.size < _ROWS_CHECKED_AT_ONCE or batch.nbytes > ROW.size
+            for index in range(len(batch)) if check_all else _one_of_each_shape(batch):
+                row = self._row(batch, self.size, index)
+                narrow_fields(self.fields, row.get("agent_name") or None, row)
+            self._spill.append(_compressed(batch))
+            self._starts.append(self.size)
+            self.size += len(batch)
+
+    def take(self, indices: Sequence[int]) -> list[Row]:
+        rows = []
+        for after, wanted in itertools.groupby(indices, lambda i: bisect.bisect(self._starts, i)):
+            batch, start = self._batch(after - 1), self._starts[after - 1]
+            rows += [self._row(batch, start, index - start) for index in wanted]
+        return rows
+
+    def distinct(self, column: str) -> set[Any]:
+        names = [name for name in self._batch(0).schema.names if column_name(name) == column]
+        if not names or column == "answer":  # which may come from other columns
+            is_derived = column in ("answer", "raw_prompt")
+            return super().distinct(column) if is_derived else {None}
+        found: set[Any] = set()
+        for number in range(len(self._starts)):
+            found.update(self._batch(number).column(names[0]).unique().to_pylist())
+        return {make_row({column: value}, str(self._path)).get(column) for value in found}
+
+    def _batch(self, number: int) -> Any:
+        options = pa.ipc.IpcReadOptions(use_threads=False)
+        return pa.ipc.open_stream(self._spill[number], options=options).read_next_batch()
+
+    def _row(self, batch: Any, start: int, index: int) -> Row:
+        place = f"{self._path}, row {start + index}"
+        return make_row(_record(batch, index, place), place)
+
+
+def read_dataset(dataset: Any) -> Iterator[tuple[str, Any]]:
+    """Each record of a `datasets.Dataset` with its place."""
+    row = 0
+    for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
+        for index in range(len(table)):
+            place = f"The data set, row {row}"
+            yield place, _record(table, index, place)
+            row += 1
+
+
+def _read_batches(path: Path) -> Iterator[Any]:
+    try:
+        # Without these two settings a whole row group is read into memory.
+        with pq.ParquetFile(path, buffer_size=MIB, pre_buffer=False) as file:
+            if len(set(names := file.schema_arrow.names)) < len(names):
+                raise DataError(f"{path} has two columns of one name: {', '.join(names)}.")
+            for group in range(file.num_row_groups):
+                yield from file.iter_batches(_BATCH_ROWS, [group], use_threads=False)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise DataError(f"{path} cannot be read as Parquet: {error}") from error
+
+
+def _compressed(batch: Any) -> Any:
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
+        writer.write_batch(batch.replace_schema_metadata())
+    return sink.getvalue()
+
+
+def _one_of_each_shape(batch: Any) -> list[int]:
+    """Rows of one shape have the same agent, and the same known columns filled."""
+    traits = []
+    for name, column in zip(map(column_name, batch.schema.names), batch.columns, strict=True):
+        if name == "reward_model" and pa.types.is_struct(column.type):
+            inner = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
+            traits += [_blank(inner["ground_truth"])] if "ground_truth" in inner else []
+        if name == "agent_name" and not pa.types.is_nested(column.type):
+            traits.append(column.dictionary_encode().indices)
+        if name in KNOWN_COLUMNS:
+            traits.append(_blank(column))
+    varied = [trait for trait in traits if len(trait.unique()) > 1]
+    shapes = zip(*(trait.to_pylist() for trait in varied), strict=True)
+    return sorted({shape: index for index, shape in enumerate(shapes)}.values()) or [0]
+
+
+def _blank(column: Any) -> Any:
+    if pa.types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if pa.types.is_string(column.type) or pa.types.is_large_string(column.type):
+        filled = pc.binary_length(column).cast(pa.bool_())
+        return pc.or_kleene(column.is_null(), pc.invert(filled))
+    return column.is_null(nan_is_null=True)
+
+
+def _record(batch: Any, index: int, place: str) -> dict[str, Any]:
+    try:
+        [record] = batch.slice(index, 1).to_pylist()
+        return {field.name: _restored(record[field.name], field.type) for field in batch.schema}
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        raise DataError(f"{place}: {error}.") from error
+
+
+def _restored(value: Any, kind: Any) -> Any:
+    """The value as it was written. A struct gives every row the keys of all rows, as nulls."""
+    if isinstance(value, dict) and pa.types.is_struct(kind):
+        filled = (field for field in kind if value[field.name] is not None)
+        return {field.name: _restored(value[field.name], field.type) for field in filled}
+    if isinstance(value, list) and pa.types.is_map(kind):
+        return {key: _restored(item, kind.item_type) for key, item in value}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_restored(item, kind.value_type) for item in value]
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        return ROW.parse_json(value)
+    return value

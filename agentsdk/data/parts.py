@@ -1,0 +1,65 @@
+"""The rows of one source, kept in a temporary file so that memory does not grow with them."""
+
+import os
+import pickle
+import tempfile
+import weakref
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from agentsdk.data.layout import Row, make_row
+
+FieldsByAgent = dict[str | None, set[str]]
+
+
+class Spill:
+    """A list of byte strings in a file that has no name, so that no crash leaves it behind."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._ends = array("Q", [0])
+        weakref.finalize(self, self._file.close)
+
+    def append(self, data: Any) -> None:
+        self._ends.append(self._ends[-1] + self._file.write(data))
+
+    def __getitem__(self, index: int) -> bytes:
+        self._file.flush()
+        start, end = self._ends[index : index + 2]
+        return os.pread(self._file.fileno(), end - start, start)
+
+
+class Part(ABC):
+    def __init__(self) -> None:
+        self.size = 0
+        self.fields: FieldsByAgent = {}
+        self._spill = Spill()
+
+    @abstractmethod
+    def take(self, indices: Sequence[int]) -> list[Row]:
+        """Fresh copies of the rows at these ascending places."""
+
+    def distinct(self, column: str) -> set[Any]:
+        return {self.take([index])[0].get(column) for index in range(self.size)}
+
+
+class RecordPart(Part):
+    """Checks and stores every row as it is read."""
+
+    def __init__(self, records: Iterable[tuple[str, Any]]) -> None:
+        super().__init__()
+        for place, record in records:
+            row = make_row(record, place)
+            narrow_fields(self.fields, row.get("agent_name") or None, row)
+            self._spill.append(pickle.dumps(row))
+            self.size += 1
+
+    def take(self, indices: Sequence[int]) -> list[Row]:
+        return [pickle.loads(self._spill[index]) for index in indices]
+
+
+def narrow_fields(fields: FieldsByAgent, agent: str | None, names: Iterable[str]) -> None:
+    """Keep, of the agent's fields, those among `names`."""
+    fields.setdefault(agent, set(names)).intersection_update(names)

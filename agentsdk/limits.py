@@ -1,0 +1,69 @@
+"""How large and how deeply nested a value from outside may be. All are far above real use."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from agentsdk.errors import AgentSDKError
+
+MIB = 2**20
+
+
+class LimitError(AgentSDKError, ValueError):
+    """A value is over its limit. The caller knows where it came from, and adds that."""
+
+
+@dataclass(frozen=True)
+class Limit:
+    what: str
+    size: int
+    """Characters of text (or bytes), plus one for each value in a list or mapping."""
+    depth: int = 64
+    """Lists and mappings inside each other."""
+
+    def check(self, value: object) -> None:
+        """Raise LimitError. The walk stops at the limit, so it is quick, and safe on cycles."""
+        size, level = 0, [value]
+        for _ in range(self.depth + 1):
+            inner: list[object] = []
+            nested = False
+            for item in level:
+                if isinstance(item, (str, bytes)):
+                    size += len(item)
+                elif isinstance(item, (dict, list, tuple)):
+                    nested = True
+                    size += len(item)
+                    self.check_size(size)
+                    inner += item
+                    if isinstance(item, dict):
+                        inner += item.values()
+            self.check_size(size)
+            if not nested:
+                return
+            level = inner
+        raise self.too_deep()
+
+    def check_size(self, size: int) -> None:
+        """For a reader that counts as it goes."""
+        if size > self.size:
+            raise LimitError(f"{self.what} is larger than the limit of {self.size / MIB:g} MiB")
+
+    def parse_json(self, text: str | bytes) -> Any:
+        """Raises ValueError: a LimitError, or json's own for text that is not JSON."""
+        self.check_size(len(text))
+        try:
+            value = json.loads(text)
+        except RecursionError:
+            raise self.too_deep() from None
+        self.check(value)
+        return value
+
+    def too_deep(self) -> LimitError:
+        return LimitError(f"{self.what} is nested deeper than the limit of {self.depth} levels")
+
+
+ROW = Limit("the row", 32 * MIB)
+TOOL_RESULT = Limit("the tool's result", 16 * MIB)
+SERVER_REPLY = Limit("the server's reply", 256 * MIB)
+CONFIG = Limit("the config", 4 * MIB)
+JSON_DOCUMENT = Limit("a file that is one JSON document, not JSON Lines,", 1024 * MIB)
