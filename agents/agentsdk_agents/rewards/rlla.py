@@ -1,0 +1,88 @@
+"""The reward of ToolRL's rlla data: the form of a reply, and how near its calls are to the truth."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from agentsdk import DataError
+
+_TAG = re.compile(r"(</?(?:think|tool_call|response)>)")
+_BEST = 3.0
+
+
+class _Call(NamedTuple):
+    name: str
+    parameters: dict[str, Any]
+
+
+def rlla_reward(
+    response: str, ground_truth: str | None = None, *, answer: str | None = None
+) -> dict[str, float]:
+    """`format_reward` is 0 or 1, and `accuracy_reward` lies between -3 and 3.
+
+    `answer` is the field under which a row in verl's layout hands over its ground truth.
+    """
+    truth = answer if ground_truth is None else ground_truth
+    if not isinstance(truth, str):
+        raise DataError(f"The rlla reward needs a ground truth that is text, not {truth!r:.80}.")
+    return {
+        "format_reward": float(_has_form(response.strip(), truth)),
+        "accuracy_reward": _accuracy(response, truth),
+    }
+
+
+def _has_form(response: str, truth: str) -> bool:
+    blocks = ["think", *(name for name in ("tool_call", "response") if f"<{name}>" in truth)]
+    pieces = _TAG.split(response)
+    tags, outside, inside = pieces[1::2], pieces[0::4], pieces[2::4]
+    if tags != [tag for name in blocks for tag in (f"<{name}>", f"</{name}>")]:
+        return False
+    if outside != ["", *["\n"] * (len(blocks) - 1), ""]:
+        return False
+    return "tool_call" not in blocks or bool(re.fullmatch(r"\n.*\n", inside[1], re.DOTALL))
+
+
+def _accuracy(response: str, truth: str) -> float:
+    if "<tool_call>" not in truth:
+        return 0.0
+    expected = _calls(truth)
+    if expected is None:
+        raise DataError(f"The calls in the ground truth {truth[-200:]!r} cannot be read.")
+    # A call drafted while thinking is not a call.
+    given = _calls(response.partition("</think>")[2] or response)
+    if given is None:
+        return -_BEST
+    score = _jaccard((call.name for call in expected), (call.name for call in given))
+    for call in expected:
+        matches = [(_match(call, other), other) for other in given if other.name == call.name]
+        best, other = max(matches, key=lambda match: match[0], default=(0.0, None))
+        if other is not None and best > 0:
+            score += best
+            given.remove(other)
+    most = 1 + sum(1 + len(call.parameters) for call in expected)
+    return 2 * _BEST * score / most - _BEST
+
+
+def _calls(text: str) -> list[_Call] | None:
+    """The calls in the first block, one a line; None if they cannot be read."""
+    block, closed, _ = text.partition("<tool_call>")[2].partition("</tool_call>")
+    try:
+        lines = [json.loads(line) for line in block.strip().split("\n")]
+        calls = [_Call(line["name"], line["parameters"]) for line in lines]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    is_typed = all(isinstance(name, str) and isinstance(values, dict) for name, values in calls)
+    return calls if closed and is_typed else None
+
+
+def _match(expected: _Call, given: _Call) -> float:
+    shared = expected.parameters.keys() & given.parameters.keys()
+    equal = sum(expected.parameters[name] == given.parameters[name] for name in shared)
+    return _jaccard(expected.parameters.keys(), given.parameters.keys()) + equal
+
+
+def _jaccard(first: Iterable[str], second: Iterable[str]) -> float:
+    a, b = Counter(first), Counter(second)
+    return (a & b).total() / (a | b).total() if a or b else 1.0
