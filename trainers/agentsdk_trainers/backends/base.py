@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from agentsdk.engines.base import Weights
 from agentsdk_trainers.pack import Floats, Pack
@@ -33,6 +33,14 @@ class Loss(Protocol):
 
 class Backend(Protocol):
     """Holds one base and an optimizer for each of its trained policies. Every call blocks."""
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """False where a mask cannot steer the model: build its packs with `share=False`."""
+
+    @property
+    def model(self) -> nn.Module | None:
+        """The model, where it is whole and in this process, for an embedded engine to share."""
 
     def score(
         self, policy: str, packs: Sequence[Pack], *, reference: bool = False, entropy: bool = False

@@ -1,0 +1,69 @@
+"""The check at start: does this model give a prefix tree the scores that it gives each sample?"""
+
+import numpy as np
+import torch
+
+from agentsdk.log import warn_once
+from agentsdk.records import Sample, Turn
+from agentsdk_trainers.pack import Pack
+from agentsdk_trainers.pack_model import PackModel
+from agentsdk_trainers.packing import build_packs
+
+_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2}
+"""Mean difference of logprobs that rounding may cause."""
+
+
+def check_sharing(model: PackModel, context_length: int | None) -> bool:
+    """Set `model.as_tree`, and say why where it must be off."""
+    obstacle = _declared_obstacle(model, context_length) or _measured_obstacle(model)
+    if obstacle:
+        warn_once(
+            f"{model.model.config.name_or_path} cannot share prefixes in training: {obstacle}. "
+            "Each sample is run whole, which is right but slower."
+        )
+    model.as_tree = obstacle is None
+    return model.as_tree
+
+
+def _declared_obstacle(model: PackModel, context_length: int | None) -> str | None:
+    config = model.model.config.get_text_config()
+    if model.model._is_stateful:
+        return "it has recurrent layers"
+    if not model.model._supports_attention_backend:
+        return "it has attention code of its own"
+    # A short probe cannot show a window, and one that spans the context hides nothing.
+    longest = context_length or getattr(config, "max_position_embeddings", np.inf)
+    for name in ("sliding_window", "attention_chunk_size"):
+        if (window := getattr(config, name, None)) and window < longest:
+            return f"its {name} of {window} tokens is shorter than the context"
+    return None
+
+
+@torch.no_grad()
+def _measured_obstacle(model: PackModel) -> str | None:
+    config = model.model.config.get_text_config()
+    pack, logprobs = _probe(config.vocab_size), {}
+    for as_tree in (False, True):
+        model.as_tree = as_tree
+        with model.running():
+            logprobs[as_tree] = model(pack).logprobs
+    assert model.last_tree is not None
+    if model.last_tree.calls < config.num_hidden_layers:
+        return "some of its layers do not use transformers' attention interface"
+    if model.last_tree.ignored:
+        return f"its attention needs {', '.join(sorted(model.last_tree.ignored))}"
+    gap = (logprobs[True] - logprobs[False]).abs().mean().item()
+    if not gap <= _TOLERANCE[model.dtype]:
+        return f"in a trial, a tree's logprobs were off by {gap:.2g}"
+    return None
+
+
+def _probe(vocabulary: int) -> Pack:
+    """Two roots with three branches each."""
+    rng = np.random.default_rng(0)
+    samples = []
+    for prompt in rng.integers(vocabulary, size=(2, 3)).tolist():
+        for reply in rng.integers(vocabulary, size=(3, 5)).tolist():
+            mask, turn = [0] * 3 + [1] * 5, Turn(3, 8, 1.0, "length")
+            samples.append(Sample("", "", "", "", prompt + reply, mask, [], [], [turn]))
+    return build_packs(samples, {}, budget=64)[0]
