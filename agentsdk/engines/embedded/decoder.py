@@ -1,0 +1,64 @@
+"""What the engine asks of a way to run the model."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor, nn
+
+from agentsdk.engines.base import Request
+from agentsdk.models import use_policy
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """A request in progress. `token_ids` is its prompt and then what has been sampled."""
+
+    request: Request
+    token_ids: list[int]
+    logprobs: list[float] = field(default_factory=list)
+
+
+class Logits(NamedTuple):
+    """Next-token logits, and the jobs that sample from each row."""
+
+    values: Tensor
+    jobs: list[list[Job]]
+
+
+class Decoder(ABC):
+    capacity: float = math.inf
+    """The tokens that the cache can hold."""
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self.model, self.dtype = model, dtype
+        self.device = next(model.parameters()).device
+        self.config = cast(Any, model).config.get_text_config()
+
+    @abstractmethod
+    def step(self, jobs: list[Job]) -> Iterator[Logits]:
+        """Work on some of the jobs, which come oldest first. The first always makes progress."""
+
+    @abstractmethod
+    def release(self, job: Job) -> None:
+        """Let go of what the job holds. If it is stepped again, it starts from its tokens."""
+
+    @abstractmethod
+    def forget(self, policy: str | None = None) -> None:
+        """Drop a policy's cached prefixes, or all with their memory. Their jobs are released."""
+
+    def forward(self, policy: str | None, token_ids: list[int], **inputs: Any) -> Any:
+        """Run one row of tokens, and leave the model as the trainer had it."""
+        training = self.model.training
+        autocast = torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)
+        try:
+            if training:
+                self.model.eval()
+            with torch.inference_mode(), autocast, use_policy(self.model, policy):
+                return self.model(input_ids=torch.tensor([token_ids], device=self.device), **inputs)
+        finally:
+            if training:
+                self.model.train()

@@ -1,0 +1,227 @@
+"""Requests, weights and versions. The model runs on one thread, a step at a time."""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any, Literal, Self, TypeVar
+
+import anyio
+import torch
+from torch import nn
+from transformers import AutoTokenizer
+
+from agentsdk.config import Config, PolicyConfig
+from agentsdk.devices import find_device
+from agentsdk.engines.base import Engine, Generation, Request, Weights
+from agentsdk.engines.embedded.decoder import Decoder, Job
+from agentsdk.engines.embedded.probe import choose_decoder
+from agentsdk.engines.embedded.sampling import sample
+from agentsdk.errors import EngineError, RunError, did_you_mean
+from agentsdk.models import load_model, named_weights
+
+T = TypeVar("T")
+Ending = Literal["stop", "length", "abort"]
+
+_GATHER_SECONDS = 0.003
+
+
+class EmbeddedEngine(Engine):
+    """Serves the policies of one base from this process.
+
+    Given a `model`, it shares that with the trainer, which may use it whenever no call to
+    `generate` is open.
+    """
+
+    _decoder: Decoder
+
+    def __init__(
+        self, config: Config, policies: Mapping[str, PolicyConfig], model: nn.Module | None = None
+    ) -> None:
+        self._config, self._policies, self._shared = config, policies, model
+        self._base = next(iter(policies.values()))
+        self._versions = dict.fromkeys(policies, 0)
+        self._half_loaded: set[str] = set()
+        self._stopped: RunError | None = RunError("The embedded engine is not open.")
+        self._jobs: dict[Job, asyncio.Future[Generation]] = {}
+        self._thread = ThreadPoolExecutor(1, "agentsdk-engine")
+        self._turn = asyncio.Lock()
+        """Held through a step, an update or a sleep."""
+        self._server: asyncio.Task[None] | None = None
+
+    async def __aenter__(self) -> Self:
+        self._decoder = await self._off_loop(self._open)
+        self._stopped = None
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._stopped = RunError("The embedded engine is closed.")
+        with anyio.CancelScope(shield=True):
+            if self._server:
+                await self._server
+        self._thread.shutdown(wait=False)
+        del self._decoder
+
+    async def generate(self, request: Request) -> Generation:
+        self._check(request)
+        reply: asyncio.Future[Generation] = asyncio.get_running_loop().create_future()
+        self._jobs[Job(request, list(request.token_ids))] = reply
+        if self._server is None or self._server.done():
+            self._server = asyncio.create_task(self._serve())
+        try:
+            return await reply
+        finally:
+            if reply.cancelled() and self._shared is not None and not self._stopped:
+                # The trainer may come next, so the step under way must let go of the model.
+                with anyio.CancelScope(shield=True):
+                    await self._off_loop(lambda: None)
+
+    async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
+        if policy not in self._policies or not self._policies[policy].trained:
+            raise RunError(f"The embedded engine has no trained policy {policy!r} to update.")
+        async with self._turn:
+            self._raise_if_stopped()
+            for job in [job for job in self._jobs if job.request.policy == policy]:
+                self._decoder.release(job)
+                if job.logprobs:
+                    self._finish(job, "abort")
+            self._decoder.forget(policy)
+            self._half_loaded.add(policy)
+            if self._shared is None:
+                await self._off_loop(_load, named_weights(self._decoder.model, policy), weights)
+            self._half_loaded.remove(policy)
+            self._versions[policy] = version
+
+    @asynccontextmanager
+    async def asleep(self) -> AsyncIterator[None]:
+        """Give up the cache's memory. The weights stay where they are."""
+        async with self._turn:
+            self._raise_if_stopped()
+            for job in self._jobs:
+                self._decoder.release(job)
+            self._decoder.forget()
+        yield
+
+    def _open(self) -> Decoder:
+        device = find_device(self._config.trainer.device)
+        dtype = device.dtype(self._config.trainer.dtype)
+        model = self._shared
+        if model is None:
+            model = load_model(self._policies, device, dtype, self._config.seed)
+        return choose_decoder(model, dtype, self._base.engine)
+
+    def _check(self, request: Request) -> None:
+        self._raise_if_stopped()
+        token_ids, max_tokens = request.token_ids, request.sampling.max_tokens
+        vocabulary, capacity = self._decoder.config.vocab_size, self._decoder.capacity
+        if request.policy not in self._policies:
+            problem = f"is for {request.policy!r}, which this engine does not serve."
+        elif not token_ids:
+            problem = "has an empty prompt."
+        elif not 0 <= min(token_ids) <= max(token_ids) < vocabulary:
+            problem = f"has a token id outside the model's {vocabulary}."
+        elif len(token_ids) + max_tokens > capacity:
+            problem = (
+                f"needs {len(token_ids)} + {max_tokens} tokens, but the cache holds {capacity}. "
+                "Raise engine.cache_gb or lower sampling.max_tokens."
+            )
+        else:
+            return
+        raise EngineError(f"The request {problem}", retryable=False)
+
+    async def _serve(self) -> None:
+        """Step until no job is left."""
+        try:
+            await self._gather()
+            while self._jobs:
+                async with self._turn:
+                    self._drop_unservable()
+                    if self._jobs:
+                        for job, ending in await self._off_loop(self._step, list(self._jobs)):
+                            self._finish(job, ending)
+        except Exception as error:
+            if not self._stopped:
+                self._stopped = RunError(f"The embedded engine failed: {error!r}")
+                self._stopped.__cause__ = error
+            for reply in self._jobs.values():
+                if not reply.done():
+                    reply.set_exception(self._stopped)
+            self._jobs.clear()
+
+    async def _gather(self) -> None:
+        """Let a burst of requests start in one step, and so share their sampled tokens too."""
+        for _ in range(10):
+            arrived = len(self._jobs)
+            await asyncio.sleep(_GATHER_SECONDS)
+            if len(self._jobs) == arrived:
+                return
+
+    def _drop_unservable(self) -> None:
+        self._raise_if_stopped()
+        for job, reply in list(self._jobs.items()):
+            if not reply.done() and (policy := job.request.policy) in self._half_loaded:
+                reply.set_exception(RunError(f"The last weight update of {policy!r} failed."))
+            if reply.done():
+                self._decoder.release(job)
+                del self._jobs[job]
+
+    def _step(self, jobs: list[Job]) -> list[tuple[Job, Ending]]:
+        """Runs off the event loop, and gives the jobs that it has ended."""
+        ended = []
+        for logits in self._decoder.step(jobs):
+            for job, token, logprob in sample(logits, 1 if self._base.engine.deterministic else 16):
+                job.token_ids.append(token)
+                job.logprobs.append(logprob)
+                if ending := self._ending(job):
+                    ended.append((job, ending))
+        return ended
+
+    def _ending(self, job: Job) -> Ending | None:
+        sampling, count = job.request.sampling, len(job.logprobs)
+        if job.token_ids[-1] in sampling.stop_token_ids:
+            return "stop"
+        if sampling.stop:
+            # A token is at least a byte, and a tokenizer may drop the first one's leading space.
+            reach = 1 + max(len(stop.encode()) for stop in sampling.stop)
+            tail = self._tokenizer.decode(job.token_ids[-min(reach, count) :])
+            if any(stop in tail for stop in sampling.stop):
+                return "stop"
+        return "length" if count == sampling.max_tokens else None
+
+    def _finish(self, job: Job, ending: Ending) -> None:
+        self._decoder.release(job)
+        reply = self._jobs.pop(job)
+        if not reply.done():
+            sampled = job.token_ids[len(job.request.token_ids) :]
+            versions = [self._versions[job.request.policy]] * len(sampled)
+            reply.set_result(Generation(sampled, job.logprobs, ending, versions))
+
+    def _raise_if_stopped(self) -> None:
+        if self._stopped:
+            raise self._stopped
+
+    def _off_loop(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+
+    @functools.cached_property
+    def _tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._base.model, clean_up_tokenization_spaces=False)
+
+
+@torch.no_grad()
+def _load(targets: dict[str, nn.Parameter], weights: Weights) -> None:
+    """Copy in place, so that an update needs the memory of one tensor."""
+    missing = dict.fromkeys(targets)
+    for name, tensor in weights.stream():
+        if name not in targets:
+            raise RunError(
+                f"The update has an unknown weight {name!r}.{did_you_mean(name, targets)}"
+            )
+        if tensor.shape != targets[name].shape:
+            shapes = f"{list(tensor.shape)}, not {list(targets[name].shape)}"
+            raise RunError(f"The update gives {name!r} the shape {shapes}.")
+        targets[name].copy_(tensor)
+        missing.pop(name, None)
+    if missing:
+        raise RunError(f"The update lacks {len(missing)} weights, such as {next(iter(missing))!r}.")
