@@ -1,0 +1,81 @@
+"""Train LLM agents, alone or in teams, with reinforcement learning."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from agentsdk.agent import Agent, CallResult, register
+    from agentsdk.chat import Chat
+    from agentsdk.commands import evaluate, rollout
+    from agentsdk.config import Config
+    from agentsdk.config.loading import load_config
+    from agentsdk.data import load_rows
+    from agentsdk.doctor import diagnose
+    from agentsdk.engines.base import Generation, Request
+    from agentsdk.engines.vllm import parse_generation
+    from agentsdk.errors import AgentSDKError, ConfigError, DataError, EngineError, RunError
+    from agentsdk.grading import register_reward
+    from agentsdk.records import Baseline, Reply, Rollout, Sample, ToolCall, Turn
+    from agentsdk.store import read_metrics, read_rollouts
+    from agentsdk.tools.tool import Tool, ToolResult
+
+# Each name is imported when it is first used, so that `import agentsdk` costs next to nothing.
+_MODULES = {
+    "agent": ("Agent", "CallResult", "register"),
+    "chat": ("Chat",),
+    "commands": ("evaluate", "rollout"),
+    "config": ("Config",),
+    "config.loading": ("load_config",),
+    "data": ("load_rows",),
+    "doctor": ("diagnose",),
+    "engines.base": ("Generation", "Request"),
+    "engines.vllm": ("parse_generation",),
+    "errors": ("AgentSDKError", "ConfigError", "DataError", "EngineError", "RunError"),
+    "grading": ("register_reward",),
+    "records": ("Baseline", "Reply", "Rollout", "Sample", "ToolCall", "Turn"),
+    "store": ("read_metrics", "read_rollouts"),
+    "tools.tool": ("Tool", "ToolResult"),
+}
+
+__all__ = [
+    "Agent",
+    "AgentSDKError",
+    "Baseline",
+    "CallResult",
+    "Chat",
+    "Config",
+    "ConfigError",
+    "DataError",
+    "EngineError",
+    "Generation",
+    "Reply",
+    "Request",
+    "Rollout",
+    "RunError",
+    "Sample",
+    "Tool",
+    "ToolCall",
+    "ToolResult",
+    "Turn",
+    "diagnose",
+    "evaluate",
+    "load_config",
+    "load_rows",
+    "parse_generation",
+    "read_metrics",
+    "read_rollouts",
+    "register",
+    "register_reward",
+    "rollout",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"agentsdk.{module}"), name)
+        raise AttributeError(f"module 'agentsdk' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

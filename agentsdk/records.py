@@ -118,6 +118,10 @@ class Rollout:
     evaluation: bool = False
     logged: dict[str, float] = field(default_factory=dict)
     seconds: float = 0.0
+    out_of_context: bool = False
+    """A chat had no room left for a reply."""
+    engine_failed: bool = False
+    """The failure was the machinery's, so it is not held against the policy."""
 
 
 def total_reward(rewards: Rewards, weights: Mapping[str, float]) -> float | None:

@@ -1,0 +1,8 @@
+"""Ready agents and rewards, written on agentsdk's public names alone. Copy them and change them."""
+
+from agentsdk_agents.rewards.math import math_reward
+from agentsdk_agents.rewards.rlla import rlla_reward
+from agentsdk_agents.single_turn import SingleTurnAgent
+from agentsdk_agents.solver_rewriter_selector import SolverRewriterSelector
+
+__all__ = ["SingleTurnAgent", "SolverRewriterSelector", "math_reward", "rlla_reward"]

@@ -10,6 +10,7 @@ from agentsdk.config.data import DataConfig
 from agentsdk.config.policy import DEFAULT_POLICY, ModelKeys, PolicyConfig
 from agentsdk.config.rollout import EvalConfig, RolloutConfig, Sampling
 from agentsdk.config.section import Section
+from agentsdk.config.tools import ToolsConfig
 from agentsdk.config.trainer import TrainerConfig
 
 _FOLLOW_THE_MODEL = ("model", "context_length", "chat_template", "chat_template_kwargs", "history")
@@ -46,6 +47,7 @@ class Config(ModelKeys):
     rollout: RolloutConfig = RolloutConfig()
     sampling: Sampling = Sampling()
     eval: EvalConfig = EvalConfig()
+    tools: ToolsConfig = ToolsConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optim: OptimConfig = OptimConfig()
     trainer: TrainerConfig = TrainerConfig()

@@ -1,0 +1,3 @@
+from agentsdk.cli import main
+
+main()

@@ -1,0 +1,95 @@
+"""What the commands print: a progress bar on a terminal, plain lines anywhere else."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from agentsdk.log import logger
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_STEP_LINE = {
+    "reward/mean": "reward {:.3f}",
+    "eval/reward": "eval {:.3f}",
+    "rollout/reply_tokens": "tokens/reply {:.1f}",
+    "actor/grad_norm": "grad {:.2f}",
+    "rollout/logprob_gap": "logprob gap {:.1e}",
+    "time/step": "{:.1f} s",
+}
+_TROUBLE = ("failed", "timeout", "empty")
+_COMPARED = ("eval/reward", "eval/role/", "eval/log/", "eval/source/", "eval/pass@")
+
+
+def printable(text: str) -> str:
+    """What a model or a data set wrote must not steer the terminal."""
+    return _CONTROL.sub(lambda character: f"\\u{ord(character[0]):04x}", text)
+
+
+class Bar(logging.Handler):
+    def __init__(self, bar: Progress, unit: str, total: int | None) -> None:
+        super().__init__()
+        self._bar, self._unit = bar, unit
+        self._task = bar.add_task(unit, total=total)
+
+    def show_step(self, line: Mapping[str, Any]) -> None:
+        parts = [form.format(line[k]) for k, form in _STEP_LINE.items() if line.get(k) is not None]
+        parts += [f"{line[f'rollout/{k}']:g} {k}" for k in _TROUBLE if line.get(f"rollout/{k}")]
+        self._print(f"step {line['step']:>4}  {'  '.join(parts)}")
+        self._bar.update(self._task, completed=line["step"])
+
+    def show_count(self, done: int, total: int) -> None:
+        self._bar.update(self._task, completed=done, total=total)
+        if self._bar.disable:
+            self._print(f"{done} of {total} {self._unit}")
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        self._print(prefix + record.getMessage())
+
+    def _print(self, text: str) -> None:
+        self._bar.console.out(printable(text), highlight=False)
+
+
+@contextmanager
+def progress(unit: str, total: int | None = None) -> Iterator[Bar]:
+    console = Console()
+    if not console.is_terminal:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as p:
+        bar = Bar(p, unit, total)
+        logger.addHandler(bar)
+        logger.setLevel(logging.INFO)
+        try:
+            yield bar
+        finally:
+            logger.removeHandler(bar)
+
+
+def metrics(values: Mapping[str, float]) -> None:
+    width = max(map(len, values), default=0)
+    for name, value in values.items():
+        print(printable(f"{name:{width}}  {value:.4g}"))
+
+
+def before_and_after(lines: Sequence[Mapping[str, Any]]) -> None:
+    evaluations = [line for line in lines if "eval/reward" in line]
+    if len(evaluations) < 2:
+        return
+    first, last = evaluations[0], evaluations[-1]
+    names = [name for name in first if name in last and name.startswith(_COMPARED)]
+    width = max(map(len, names))
+    print(f"\n{'':{width}}  {'before':<14}  after")
+    for name in names:
+        print(printable(f"{name:{width}}  {_cell(first, name):<14}  {_cell(last, name)}"))
+    print()
+
+
+def _cell(line: Mapping[str, Any], name: str) -> str:
+    has_error = name == "eval/reward" and "eval/stderr" in line
+    return f"{line[name]:.3f}" + (f" ± {line['eval/stderr']:.3f}" if has_error else "")

@@ -1,0 +1,133 @@
+"""`agentsdk rollout` and `agentsdk eval` as Python calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from agentsdk.agent import Agent
+from agentsdk.config import Config
+from agentsdk.config.loading import load_config
+from agentsdk.data import Rows, load_rows
+from agentsdk.engines import open_engine
+from agentsdk.engines.base import Engine
+from agentsdk.evaluation import evaluation_metrics, summarize
+from agentsdk.records import Rollout
+from agentsdk.runner import Draw, Runner, check_agents, check_failures
+from agentsdk.threads import gather, run_sync
+
+if TYPE_CHECKING:
+    from agentsdk.store import RunFolder
+
+ConfigSource = Config | str | PathLike[str] | Mapping[str, Any]
+Progress = Callable[[int, int], None]
+
+
+@dataclass(frozen=True)
+class Result:
+    """The run folder, which `read_rollouts` opens, and the metrics over all its rollouts."""
+
+    out: Path
+    metrics: dict[str, float]
+
+
+def rollout(
+    config: ConfigSource, *, agent: type[Agent] | None = None, on_progress: Progress | None = None
+) -> Result:
+    """Run a group on every row of `data.train`, with no training. It goes on where it stopped."""
+    return run_sync(_run_once, load_config(config), "rollout", agent, on_progress)
+
+
+def evaluate(
+    config: ConfigSource, *, agent: type[Agent] | None = None, on_progress: Progress | None = None
+) -> Result:
+    """Evaluate on `data.eval`, or else on `data.train`. It goes on where it stopped."""
+    return run_sync(_run_once, load_config(config), "eval", agent, on_progress)
+
+
+async def run_rows(
+    runner: Runner, rows: Rows, *, step: int, evaluation: bool, places: range | None = None
+) -> list[Rollout]:
+    """One group for each row, or for those at `places`, in their order."""
+    places = range(len(rows)) if places is None else places
+    draws = [Draw(row, 0, fields) for row, fields in zip(places, rows.take(places), strict=True)]
+    groups = await gather(*(runner.run_group(d, step=step, evaluation=evaluation) for d in draws))
+    return [rollout for group in groups for rollout in group]
+
+
+async def _run_once(
+    config: Config,
+    kind: Literal["rollout", "eval"],
+    agent: type[Agent] | None,
+    on_progress: Progress | None,
+) -> Result:
+    from agentsdk.store import RunFolder
+
+    key = "eval" if kind == "eval" and config.data.eval is not None else "train"
+    rows = load_rows(getattr(config.data, key))
+    check_agents(config, rows, agent)
+    if "out" not in config.model_fields_set:
+        config = config.model_copy(update={"out": config.out.with_name(kind)})
+    with RunFolder(config, kind, {f"data.{key}": rows.fingerprint}) as folder:
+        stored = [_without_tokens(folder.read_step(step)) for step in folder.stored_steps()]
+        if sum(len({r.row for r in chunk}) for chunk in stored) < len(rows):
+            async with AsyncExitStack() as stack:
+                runner = await _open_runner(stack, config, agent, folder)
+                await _run_the_rest(runner, rows, folder, stored, kind == "eval", on_progress)
+        rollouts = [rollout for chunk in stored for rollout in chunk]
+        measure = evaluation_metrics if kind == "eval" else summarize
+        metrics = measure(rollouts, config.algorithm.reward_weights)
+        if not folder.metrics():
+            folder.write_metrics({"step": len(stored), **metrics})
+        return Result(folder.path, metrics)
+
+
+async def _open_runner(
+    stack: AsyncExitStack, config: Config, agent: type[Agent] | None, folder: "RunFolder"
+) -> Runner:
+    bases = [(policies, open_engine(config, policies)) for policies in config.bases()]
+    engines: dict[str, Engine] = {name: engine for base, engine in bases for name in base}
+    runner = Runner(config, engines, agent=agent, started=folder.started)
+    for name, policy in runner.policies.items():
+        folder.save_tokenizer(name, policy.template.tokenizer)
+    for _, engine in bases:
+        await stack.enter_async_context(engine)
+    return await stack.enter_async_context(runner)
+
+
+async def _run_the_rest(
+    runner: Runner,
+    rows: Rows,
+    folder: "RunFolder",
+    stored: list[list[Rollout]],
+    evaluation: bool,
+    on_progress: Progress | None,
+) -> None:
+    """Rows are run and stored in chunks, numbered as steps, so an interruption loses one chunk."""
+    config = runner.config
+    done = sum(len({rollout.row for rollout in chunk}) for chunk in stored)
+    size = max(
+        1,
+        min(config.rollout.concurrency, 256) // (config.eval.n if evaluation else config.rollout.n),
+    )
+    for start in range(done, len(rows), size):
+        if on_progress:
+            on_progress(start, len(rows))
+        places, step = range(start, min(start + size, len(rows))), len(stored) + 1
+        rollouts = await run_rows(runner, rows, step=step, evaluation=evaluation, places=places)
+        # Over all so far: a last chunk of one bad row must not stop the run at every try.
+        check_failures([*(r for chunk in stored[-1:] for r in chunk), *rollouts], config)
+        folder.write_rollouts(step, rollouts)
+        stored.append(_without_tokens(rollouts))
+    if on_progress:
+        on_progress(len(rows), len(rows))
+
+
+def _without_tokens(rollouts: Sequence[Rollout]) -> list[Rollout]:
+    """What the metrics need, so that memory does not grow with the text of the whole run."""
+    bulk: dict[str, Any] = dict.fromkeys(
+        ("token_ids", "loss_mask", "logprobs", "versions", "messages"), ()
+    )
+    return [replace(r, samples=[replace(s, **bulk) for s in r.samples]) for r in rollouts]

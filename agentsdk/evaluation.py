@@ -1,0 +1,86 @@
+"""Metrics of a set of rollouts. A figure that is unknown is left out, never reported as 0."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean, stdev
+
+from agentsdk.records import Rollout, total_reward
+
+Metrics = dict[str, float]
+
+
+def summarize(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> Metrics:
+    """The `reward/*`, `log/*` and `rollout/*` metrics of a step."""
+    totals = [total_reward(rollout.rewards, weights) for rollout in rollouts]
+    metrics = _means(("reward/mean", total) for total in totals)
+    metrics |= _breakdown(rollouts, weights, "reward/", "log/")
+    return metrics | _outcomes(rollouts, "rollout/")
+
+
+def evaluation_metrics(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> Metrics:
+    """The `eval/*` metrics. Each row weighs the same, and the standard error is over rows."""
+    totals = [total_reward(rollout.rewards, weights) for rollout in rollouts]
+    # A crash must not score better than a wrong answer, also where rewards are negative.
+    worst = min([0.0, *(total for total in totals if total is not None)])
+    by_row: dict[int, list[float]] = defaultdict(list)
+    sources = {rollout.row: rollout.data_source for rollout in rollouts}
+    for rollout, total in zip(rollouts, totals, strict=True):
+        if total is not None or (rollout.status != "ok" and not rollout.engine_failed):
+            by_row[rollout.row].append(worst if total is None else total)
+    means = {row: fmean(scores) for row, scores in by_row.items()}
+    metrics = _means(("eval/reward", mean) for mean in means.values())
+    if len(means) > 1:
+        metrics["eval/stderr"] = stdev(means.values()) / math.sqrt(len(means))
+    metrics |= _means(pair for scores in by_row.values() for pair in _pass_at_k(scores))
+    metrics |= _means(
+        (f"eval/source/{sources[row]}", m) for row, m in means.items() if sources[row]
+    )
+    metrics |= _breakdown(rollouts, weights, "eval/", "eval/log/")
+    return metrics | _outcomes(rollouts, "eval/")
+
+
+def _pass_at_k(scores: list[float]) -> Iterable[tuple[str, float]]:
+    """The unbiased chance that one of k rollouts has a reward of 1 or more, for k = 1, 2, 4, …, n."""
+    n, missed = len(scores), sum(score < 1 for score in scores)
+    for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
+        yield f"eval/pass@{k}", 1 - math.comb(missed, k) / math.comb(n, k)
+
+
+def _breakdown(
+    rollouts: Sequence[Rollout], weights: Mapping[str, float], prefix: str, log_prefix: str
+) -> Metrics:
+    """By role and by component. Each rollout counts once, however many chats it has."""
+    pairs: list[tuple[str, float]] = []
+    for rollout in rollouts:
+        chats = [sample for sample in rollout.samples if sample.part == 0]
+        own = _means((f"{prefix}role/{s.role}", total_reward(s.rewards, weights)) for s in chats)
+        own |= _means((f"{prefix}component/{k}", v) for s in chats for k, v in s.rewards.items())
+        own |= {f"{prefix}component/{name}": value for name, value in rollout.rewards.items()}
+        own |= {f"{log_prefix}{name}": value for name, value in rollout.logged.items()}
+        pairs += own.items()
+    return _means(pairs)
+
+
+def _outcomes(rollouts: Sequence[Rollout], prefix: str) -> Metrics:
+    turns = [turn for r in rollouts for sample in r.samples for turn in sample.turns]
+    metrics = _means((f"{prefix}reply_tokens", turn.end - turn.start) for turn in turns)
+    metrics[f"{prefix}count"] = len(rollouts)
+    for status in ("failed", "timeout", "empty"):
+        metrics[f"{prefix}{status}"] = sum(rollout.status == status for rollout in rollouts)
+    metrics[f"{prefix}unscored"] = sum(r.status == "ok" and not r.rewards for r in rollouts)
+    metrics[f"{prefix}truncated"] = sum(map(_truncated, rollouts))
+    return metrics
+
+
+def _truncated(rollout: Rollout) -> bool:
+    turns = (turn for sample in rollout.samples for turn in sample.turns)
+    return rollout.out_of_context or any(turn.finish_reason == "length" for turn in turns)
+
+
+def _means(pairs: Iterable[tuple[str, float | None]]) -> Metrics:
+    values: dict[str, list[float]] = defaultdict(list)
+    for name, value in pairs:
+        if value is not None:
+            values[name].append(value)
+    return {name: fmean(numbers) for name, numbers in values.items()}

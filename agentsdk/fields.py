@@ -1,0 +1,45 @@
+"""Matches a row's fields to the parameters of an agent's `run` or of a reward."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class _Parameters:
+    leading: frozenset[str]
+    named: frozenset[str]
+    required: frozenset[str]
+    takes_all: bool
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(function: Callable[..., Any], leading: int) -> _Parameters:
+    parameters = list(inspect.signature(function).parameters.values())
+    named = [p for p in parameters[leading:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    return _Parameters(
+        leading=frozenset(p.name for p in parameters[:leading]),
+        named=frozenset(p.name for p in named),
+        required=frozenset(p.name for p in named if p.default is p.empty),
+        takes_all=any(p.kind is p.VAR_KEYWORD for p in parameters),
+    )
+
+
+def accepted_fields(
+    function: Callable[..., Any], fields: Mapping[str, Any], *, leading: int
+) -> dict[str, Any]:
+    """The fields that `function` can take after its first `leading` positional arguments."""
+    parameters = _parameters(function, leading)
+    return {
+        name: value
+        for name, value in fields.items()
+        if name in parameters.named or (parameters.takes_all and name not in parameters.leading)
+    }
+
+
+def missing_fields(
+    function: Callable[..., Any], fields: Collection[str], *, leading: int
+) -> list[str]:
+    return sorted(_parameters(function, leading).required.difference(fields))

@@ -1,0 +1,148 @@
+"""The state of a rollout in progress: a tree of agents and their chats, and its rewards."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import orjson
+
+from agentsdk.config import Sampling
+from agentsdk.engines.base import Generation, Request
+from agentsdk.errors import RunError
+from agentsdk.grading import Components, Score, as_components
+from agentsdk.log import warn_once
+from agentsdk.policy import Policy
+from agentsdk.records import Sample, Turn
+from agentsdk.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from agentsdk.runner import Runner
+
+NOT_GIVEN: Any = object()
+
+
+@dataclass
+class LiveRollout:
+    """What all the agents of one rollout share."""
+
+    runner: "Runner"
+    rollout_id: str
+    group_id: str
+    row: int
+    step: int
+    evaluation: bool
+    seed: int
+    group_seed: int
+    logged: dict[str, list[float]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    out_of_context: bool = False
+    ended: bool = False
+    fatal: RunError | None = None
+    """Kept here too, so that an agent's own `except` cannot hide it from the runner."""
+
+    async def generate(
+        self, policy: Policy, ids: list[int], sampling: Sampling, role: str, chat_id: str, turn: int
+    ) -> Generation:
+        if self.ended:
+            raise RuntimeError(
+                f"Rollout {self.rollout_id} has ended; a task of it was left running."
+            )
+        seed = derive_seed(self.seed, chat_id, turn)
+        request = Request(
+            ids, sampling, seed, policy.name, role, self.group_id, self.rollout_id, chat_id
+        )
+        try:
+            return await policy.generate(request)
+        except RunError as error:
+            self.fatal = error
+            raise
+
+
+class Transcript:
+    """The samples of one chat, and the rewards that are its own."""
+
+    def __init__(self, chat_id: str, role: str, train: bool) -> None:
+        self.id = chat_id
+        self.role = role
+        self.train = train
+        self._samples: list[Sample] = []
+        self._rewards: Components = {}
+        self._tool_reward: float | None = None
+
+    def reward(self, score: Score = NOT_GIVEN, /, **components: float | None) -> None:
+        """Set rewards that win over inherited ones of the same name. A bare number is `reward`."""
+        if score is not NOT_GIVEN:
+            self._rewards.update(as_components(score))
+        self._rewards.update(as_components(components))
+
+    def _scored_samples(self, inherited: Components) -> Iterator[Sample]:
+        merged = {**(inherited if self.train else {}), **self._rewards}
+        rewards = {name: value for name, value in merged.items() if value is not None}
+        if self._tool_reward is not None and (rewards or self._tool_reward):
+            rewards["tool"] = rewards.get("tool", 0.0) + self._tool_reward
+        for sample in self._samples:
+            yield replace(sample, rewards=dict(rewards))
+
+
+@dataclass
+class Scope:
+    """One agent's part of a rollout: the agent that the runner started, or one that it called."""
+
+    rollout: LiveRollout
+    path: str
+    fields: dict[str, Any]
+    children: "list[Transcript | Scope]" = field(default_factory=list)
+    returned: Components = field(default_factory=dict)
+    by_role: dict[str, Transcript] = field(default_factory=dict)
+    """Holds what `Agent.reward` set for each role."""
+    _opened: Counter[str] = field(default_factory=Counter)
+
+    def new_id(self, name: str, content: object) -> str:
+        """An id, and so a seed, that is the same whichever of two racing tasks gets here first.
+
+        Only things opened with the same name and content are counted, and those are alike.
+        """
+        digest = hashlib.blake2b(_canonical(content), digest_size=3).hexdigest()
+        stem = f"{self.path}{name}.{digest}"
+        self._opened[stem] += 1
+        return f"{stem}.{self._opened[stem] - 1}"
+
+    def transcripts(self) -> Iterator[Transcript]:
+        for child in self.children:
+            yield from child.transcripts() if isinstance(child, Scope) else [child]
+
+    def samples(self, *outer: "Scope") -> Iterator[Sample]:
+        """Rewards merge by name: a chat's own win, then its role's, then what agents returned."""
+        scopes = (*outer, self)
+        for role in self.by_role.keys() - {chat.role for chat in self.transcripts()}:
+            warn_once(f"A reward was given to the role {role!r} in a rollout where it had no chat.")
+        for child in self.children:
+            if isinstance(child, Scope):
+                yield from child.samples(*scopes)
+                continue
+            layers = [scope.returned for scope in scopes]
+            layers += [s.by_role[child.role]._rewards for s in scopes if child.role in s.by_role]
+            yield from child._scored_samples({k: v for layer in layers for k, v in layer.items()})
+
+
+def record_turn(sample: Sample, generation: Generation, temperature: float) -> None:
+    """Append sampled tokens to a sample, as tokens to train on unless they were picked greedily."""
+    assert generation.finish_reason != "abort"
+    start, count = len(sample.token_ids), len(generation.token_ids)
+    trained = sample.train and temperature > 0
+    sample.token_ids += generation.token_ids
+    sample.loss_mask += [int(trained)] * count
+    sample.turns.append(Turn(start, start + count, temperature, generation.finish_reason))
+    if trained:
+        sample.logprobs += generation.logprobs
+        sample.versions += generation.versions
+
+
+def _canonical(content: object) -> bytes:
+    """Bytes that do not depend on memory addresses: an object counts only by its type."""
+    try:
+        return orjson.dumps(content, lambda value: type(value).__name__, orjson.OPT_NON_STR_KEYS)
+    except TypeError:  # a huge integer or a lone surrogate
+        return ascii(content).encode()

@@ -1,0 +1,159 @@
+"""Turns messages into ids under any chat template, without ever encoding sampled text again.
+
+The first prompt of a chat is the template's own rendering. To continue it, the new messages are
+rendered after a stand-in reply, and whatever follows the stand-in is appended to the sampled ids.
+That needs no code for any one model, and its cost does not grow with the chat.
+"""
+
+import functools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import orjson
+
+from agentsdk.config import PolicyConfig
+from agentsdk.errors import ConfigError
+from agentsdk.records import Message
+from agentsdk.tools.prompt import calls_as_text, tools_as_text
+
+Schemas = Sequence[dict[str, Any]]
+
+_STAND_IN = "agentsdk-stand-in"
+_EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
+# Put inside a special token that a message merely spells out; the text is encoded in pieces there.
+_CUT = "@agentsdk-cut@"
+
+
+class Template:
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        started: datetime,
+        switches: Mapping[str, Any] | None = None,
+        end_ids: Iterable[int] = (),
+    ) -> None:
+        self.tokenizer = tokenizer
+        # Templates that print the date get the run's first day, so that prompts never drift.
+        self._switches = {"strftime_now": started.strftime, **(switches or {})}
+        special = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
+        longest_first = sorted(special, key=len, reverse=True)
+        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        closer = self._special.match(self._after_stand_in([], prompt=False).lstrip())
+        ends = {*end_ids, tokenizer.eos_token_id, special[closer[0]] if closer else None}
+        self.end_ids: tuple[int, ...] = tuple(sorted(ends - {None}))
+
+        tool = {"name": _STAND_IN, "description": "", "parameters": _NO_PARAMETERS}
+        self._lists_tools = self._shows(_EXCHANGE[:1], [{"type": "function", "function": tool}])
+        result = [_EXCHANGE[0], {"role": "assistant", "content": "!"}]
+        result.append({"role": "tool", "content": _STAND_IN, "name": "f", "tool_call_id": "0"})
+        self._shows_results = self._lists_tools and self._shows(result, None)
+        self._first_prompt = functools.lru_cache(maxsize=256)(self._first_prompt_uncached)
+
+    def prompt(self, messages: Sequence[Message], tools: Schemas = ()) -> list[int]:
+        """The ids of a whole conversation, ready for a reply."""
+        return list(self._first_prompt(orjson.dumps([messages, tools])))
+
+    def continuation(self, messages: Sequence[Message], last_id: int) -> list[int]:
+        """The ids to append after a reply that ended in `last_id`, ready for the next reply."""
+        if not self._shows_results:
+            messages = calls_as_text(messages)
+        ids = self._encode(self._after_stand_in(self._escape(list(messages)), prompt=True))
+        if last_id in self.end_ids:  # the policy closed its turn, so the template must not
+            for place, token in enumerate(ids):
+                if token in self.end_ids:
+                    return ids if self.decode(ids[:place]).strip() else ids[place + 1 :]
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self.tokenizer.decode(
+            ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
+        return text
+
+    @functools.cached_property
+    def opens_thinking(self) -> bool:
+        """Whether a reply begins inside a thinking block that the template opened."""
+        return self._render(_EXCHANGE[:1], None, prompt=True).rstrip().endswith("<think>")
+
+    def _first_prompt_uncached(self, key: bytes) -> list[int]:
+        messages, tools = self._escape(orjson.loads(key))
+        if not self._shows_results:
+            messages = calls_as_text(messages)
+        if tools and not self._lists_tools:
+            messages, tools = tools_as_text(messages, tools), None
+        return self._encode(self._render(messages, tools or None, prompt=True))
+
+    def _after_stand_in(self, messages: Sequence[Message], prompt: bool) -> str:
+        _, found, after = self._render([*_EXCHANGE, *messages], None, prompt).partition(_STAND_IN)
+        if not found:
+            raise ConfigError("The chat template does not show what the assistant said.")
+        return after
+
+    def _render(self, messages: Sequence[Message], tools: Schemas | None, prompt: bool) -> str:
+        try:
+            text: str = self.tokenizer.apply_chat_template(
+                messages,
+                tools=tools,
+                add_generation_prompt=prompt,
+                tokenize=False,
+                **self._switches,
+            )
+        except jinja2.TemplateError as error:
+            raise ConfigError(f"The chat template refused these messages: {error}") from error
+        return text
+
+    def _shows(self, messages: Sequence[Message], tools: Schemas | None) -> bool:
+        try:
+            return _STAND_IN in self._render(messages, tools, prompt=True)
+        except ConfigError:  # a template may refuse what it does not support, or ignore it
+            return False
+
+    def _escape(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(lambda token: token[0][0] + _CUT + token[0][1:], value)
+        if isinstance(value, dict):
+            return {self._escape(key): self._escape(item) for key, item in value.items()}
+        return [self._escape(item) for item in value] if isinstance(value, list) else value
+
+    def _encode(self, text: str) -> list[int]:
+        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
+        return [token for piece in text.split(_CUT) for token in encode(piece)]
+
+
+_NO_PARAMETERS = {"type": "object", "properties": {}}
+
+
+def load_template(policy: PolicyConfig, started: datetime, tokenizer: Any = None) -> Template:
+    """The template of a policy's model, or that policy's settings on the given tokenizer."""
+    end_ids: list[int] = []
+    if tokenizer is None:
+        tokenizer, end_ids = _load_tokenizer(policy.model)
+    if policy.chat_template:
+        if not Path(policy.chat_template).is_file():
+            raise ConfigError(f"chat_template: there is no file {policy.chat_template}.")
+        tokenizer.chat_template = Path(policy.chat_template).read_text(encoding="utf-8-sig")
+    if not tokenizer.chat_template:
+        raise ConfigError(
+            f"{policy.model} has no chat template. Use a chat model, or set chat_template."
+        )
+    switches = policy.chat_template_kwargs
+    return Template(tokenizer, started=started, switches=switches, end_ids=end_ids)
+
+
+def _load_tokenizer(model: str) -> tuple[Any, list[int]]:
+    from transformers import AutoTokenizer, GenerationConfig
+    from transformers.utils import cached_file
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise ConfigError(f"Cannot load the tokenizer of {model!r}: {reason}") from error
+    file = cached_file(model, "generation_config.json", _raise_exceptions_for_missing_entries=False)
+    ends = GenerationConfig.from_pretrained(model).eos_token_id if file else None
+    return tokenizer, [ends] if isinstance(ends, int) else list(ends or ())

@@ -1,0 +1,152 @@
+"""Unit-test an agent in milliseconds: a script plays the model."""
+
+import inspect
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from types import SimpleNamespace
+from typing import Any
+
+import anyio
+import jinja2
+
+from agentsdk.agent import Agent
+from agentsdk.config.loading import load_config
+from agentsdk.data import load_rows
+from agentsdk.engines.base import Engine, Generation, Request, Weights
+from agentsdk.errors import RunError
+from agentsdk.records import Rollout
+from agentsdk.runner import Draw, Runner, check_agents
+from agentsdk.threads import run_sync
+
+__all__ = ["ByteTokenizer", "ScriptedEngine", "run_agent", "run_group"]
+
+Script = str | Generation | Exception | Sequence[Any] | Mapping[str, Any] | Callable[..., Any]
+SCRIPTED_LOGPROB = -1.0
+
+
+class ByteTokenizer:
+    """One token a UTF-8 byte, under ChatML: `<|im_start|>` is 256 and `<|im_end|>` is 257."""
+
+    _SPECIAL = ("<|im_start|>", "<|im_end|>")
+    eos_token_id = 257
+
+    def __init__(self) -> None:
+        self.added_tokens_decoder = {
+            256 + place: SimpleNamespace(content=token, special=True)
+            for place, token in enumerate(self._SPECIAL)
+        }
+        self.chat_template = (
+            "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n"
+            "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+        )
+        self._compiled: dict[str, jinja2.Template] = {}
+
+    def encode(self, text: str, **_: Any) -> list[int]:
+        ids: list[int] = []
+        for piece in re.split(r"(<\|im_start\|>|<\|im_end\|>)", text):
+            ids += [256 + self._SPECIAL.index(piece)] if piece in self._SPECIAL else piece.encode()
+        return ids
+
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False, **_: Any) -> str:
+        special = [b"" if skip_special_tokens else token.encode() for token in self._SPECIAL]
+        pieces = (special[token - 256] if token >= 256 else bytes([token]) for token in ids)
+        return b"".join(pieces).decode(errors="replace")
+
+    def apply_chat_template(self, messages: Any, tokenize: bool = True, **switches: Any) -> Any:
+        if self.chat_template not in self._compiled:
+            self._compiled[self.chat_template] = jinja2.Template(self.chat_template)
+        text = self._compiled[self.chat_template].render(messages=messages, **switches)
+        return self.encode(text) if tokenize else text
+
+
+class ScriptedEngine(Engine):
+    """Answers from a script, and keeps every request in `requests`.
+
+    A script is one of: a text, which is every reply; a list of replies, used up in order within
+    each rollout; a dict of scripts by role; a sync or async function of the prompt's text and the
+    `Request`. A reply is a text, which gets the end token, a list of ids, a `Generation`, or an
+    exception to raise. Each token's logprob is -1.
+    """
+
+    def __init__(self, script: Script, tokenizer: Any = None) -> None:
+        self.tokenizer = ByteTokenizer() if tokenizer is None else tokenizer
+        self.requests: list[Request] = []
+        self.versions: Counter[str] = Counter()
+        self._script = script
+        self._used: Counter[tuple[str, str | None]] = Counter()
+
+    async def generate(self, request: Request) -> Generation:
+        self.requests.append(request)
+        version = self.versions[request.policy]
+        await anyio.lowlevel.checkpoint()
+        reply = await self._next_reply(request)
+        if isinstance(reply, Exception):
+            raise reply
+        if isinstance(reply, Generation):
+            return reply
+        ids = self._spell(reply, request) if isinstance(reply, str) else list(reply)
+        cut = len(ids) > request.sampling.max_tokens
+        ids = ids[: request.sampling.max_tokens]
+        logprobs, versions = [SCRIPTED_LOGPROB] * len(ids), [version] * len(ids)
+        return Generation(ids, logprobs, "length" if cut else "stop", versions)
+
+    async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
+        self.versions[policy] = version
+
+    async def _next_reply(self, request: Request) -> Any:
+        script, role = self._script, None
+        if isinstance(script, Mapping):
+            role = request.role
+            if role not in script:
+                raise RunError(f"The script has nothing for the role {role!r}.")
+            script = script[role]
+        if callable(script):
+            reply = script(self.tokenizer.decode(request.token_ids), request)
+            return await reply if inspect.isawaitable(reply) else reply
+        if isinstance(script, str) or not isinstance(script, Sequence):
+            return script
+        place = self._used[request.rollout_id, role]
+        self._used[request.rollout_id, role] += 1
+        if place >= len(script):
+            raise RunError(f"The script has no reply {place + 1} for the role {request.role!r}.")
+        return script[place]
+
+    def _spell(self, text: str, request: Request) -> list[int]:
+        stops = [text.index(stop) + len(stop) for stop in request.sampling.stop if stop in text]
+        ids = self.tokenizer.encode(text[: min(stops, default=None)], add_special_tokens=False)
+        return list(ids) if stops else [*ids, self.tokenizer.eos_token_id]
+
+
+def run_group(
+    agent: str | type[Agent], row: Mapping[str, Any], script: Script | ScriptedEngine, **config: Any
+) -> list[Rollout]:
+    """The rollouts of one row, failed ones included. `config` holds keys of the run's config."""
+    engine = script if isinstance(script, ScriptedEngine) else ScriptedEngine(script)
+    named = {"agent": agent} if isinstance(agent, str) else {}
+    defaults = {"model": "scripted", "context_length": 32_768, "data": {"train": [dict(row)]}}
+    settings = load_config(defaults | named | config)
+    rows = load_rows(settings.data.train)
+    agent_class = None if isinstance(agent, str) else agent
+    check_agents(settings, rows, agent_class)
+
+    async def run() -> list[Rollout]:
+        engines = dict.fromkeys(settings.all_policies(), engine)
+        async with Runner(
+            settings, engines, agent=agent_class, started=datetime.now(), tokenizer=engine.tokenizer
+        ) as runner:
+            return await runner.run_group(Draw(0, 0, rows[0]), step=1)
+
+    return run_sync(run)
+
+
+def run_agent(
+    agent: str | type[Agent], row: Mapping[str, Any], script: Script | ScriptedEngine, **config: Any
+) -> Rollout:
+    """One rollout. If it fails or times out, so does the test, with the agent's traceback."""
+    config["rollout"] = {**config.get("rollout", {}), "n": 1}
+    (rollout,) = run_group(agent, row, script, **config)
+    if rollout.status in ("failed", "timeout"):
+        raise AssertionError(f"The rollout ended as {rollout.status!r}:\n{rollout.error}")
+    return rollout

@@ -1,0 +1,42 @@
+"""Spells out tools, calls and results as plain text, for templates that ignore them."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from agentsdk.records import Message
+
+_INSTRUCTIONS = """You can call these tools:
+<tools>
+{tools}
+</tools>
+To call one, write:
+<tool_call>
+{{"name": <tool name>, "arguments": <JSON object>}}
+</tool_call>"""
+
+
+def tools_as_text(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    text = _INSTRUCTIONS.format(tools=listed)
+    if messages and messages[0]["role"] == "system":
+        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
+
+
+def calls_as_text(messages: Sequence[Message]) -> list[Message]:
+    """Calls move into their message's text, and each run of results becomes one user message."""
+    plain: list[Message] = []
+    for place, message in enumerate(messages):
+        if message["role"] == "tool":
+            text = f"<tool_response>\n{message['content']}\n</tool_response>"
+            if place and messages[place - 1]["role"] == "tool":
+                text = f"{plain.pop()['content']}\n{text}"
+            plain.append({"role": "user", "content": text})
+        elif message.get("tool_calls"):
+            calls = [json.dumps(c["function"], ensure_ascii=False) for c in message["tool_calls"]]
+            parts = [message.get("content"), *(f"<tool_call>\n{c}\n</tool_call>" for c in calls)]
+            plain.append({"role": message["role"], "content": "\n".join(filter(None, parts))})
+        else:
+            plain.append(message)
+    return plain

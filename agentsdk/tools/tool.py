@@ -1,0 +1,175 @@
+"""Typed Python functions as tools, and the running of one turn's calls."""
+
+import functools
+import inspect
+import json
+import typing
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import anyio
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
+
+from agentsdk.config.tools import ToolsConfig
+from agentsdk.errors import AgentSDKError, ConfigError, did_you_mean
+from agentsdk.grading import finite_number
+from agentsdk.records import ToolCall
+from agentsdk.threads import call_off_loop, gather
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    """What a tool answers. The rewards of a chat's calls are summed under the component `tool`."""
+
+    text: str
+    reward: float | None = None
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Tool:
+    """A tool in full. `Agent.chat` makes one from any typed function, so few are built by hand."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    """The JSON Schema of the arguments."""
+    call: Callable[[dict[str, Any]], Awaitable[Any]]
+    gives_reward: bool = False
+
+    @classmethod
+    def from_function(cls, function: Callable[..., Any], name: str | None = None) -> "Tool":
+        """From a function, a bound method or a callable object, sync or async."""
+        is_routine = inspect.isroutine(function)
+        target = function if is_routine else function.__call__  # type: ignore[operator]
+        signature = _signature(getattr(target, "__func__", target), inspect.ismethod(target))
+        if name is None:
+            name = getattr(function, "__name__" if is_routine else "name", type(function).__name__)
+
+        async def call(arguments: dict[str, Any]) -> Any:
+            try:
+                checked = signature.arguments.model_validate(arguments)
+            except ValidationError as error:
+                problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+                return _failure(f"bad arguments. {'; '.join(problems)}")
+            fields = signature.arguments.model_fields
+            bound = functools.partial(target, **{str(fields[k].alias): v for k, v in checked})
+            return await call_off_loop(bound, is_async=inspect.iscoroutinefunction(target))
+
+        description = signature.description or ("" if is_routine else function.__doc__ or "")
+        return cls(name, description, signature.parameters, call, signature.gives_reward)
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        named = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": named}
+
+
+ToolSource = Tool | Callable[..., Any]
+
+
+def as_tools(sources: Iterable[ToolSource]) -> dict[str, Tool]:
+    tools: dict[str, Tool] = {}
+    for source in sources:
+        if inspect.isclass(source) or not (isinstance(source, Tool) or callable(source)):
+            raise ConfigError(f"A tool is a function or a callable object, not {source!r:.80}.")
+        tool = source if isinstance(source, Tool) else Tool.from_function(source)
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise ConfigError(f"Two tools of one chat are named {tool.name!r}.")
+    return tools
+
+
+async def run_calls(
+    calls: Sequence[ToolCall], tools: Mapping[str, Tool], limits: ToolsConfig
+) -> list[ToolResult]:
+    """One result for each call. Whatever the policy got wrong, it is told, and the chat goes on."""
+    results = await gather(*(_run(call, tools, limits) for call in calls[: limits.max_calls]))
+    too_many = _failure(f"not run, since a turn may make at most {limits.max_calls} calls.")
+    results += [too_many] * (len(calls) - len(results))
+    return [replace(r, text=_clipped(r.text, limits.max_result_chars)) for r in results]
+
+
+async def _run(call: ToolCall, tools: Mapping[str, Tool], limits: ToolsConfig) -> ToolResult:
+    if call.error:
+        return _failure(f"{call.error}.")
+    if call.name not in tools:
+        hint = did_you_mean(call.name, tools) or f" The tools are: {', '.join(tools) or 'none'}."
+        return _failure(f"there is no tool named {call.name!r}.{hint}")
+    with anyio.move_on_after(limits.timeout) as deadline:
+        try:
+            result = await tools[call.name].call(call.arguments)
+        except AgentSDKError:  # the machinery's fault, which the policy must not learn from
+            raise
+        except (Exception, SystemExit) as error:
+            return _failure(f"{type(error).__name__}: {error}")
+    if deadline.cancelled_caught:
+        return _failure(f"{call.name} gave no answer within {limits.timeout:g} seconds.")
+    return _as_result(result, call.name)
+
+
+def _as_result(result: Any, tool: str) -> ToolResult:
+    result = result if isinstance(result, ToolResult) else ToolResult(result)
+    if result.reward is not None:
+        result = replace(result, reward=finite_number(result.reward, f"The reward of {tool}"))
+    if isinstance(result.text, str):
+        return result
+    try:
+        text = json.dumps(to_jsonable_python(result.text, fallback=str), ensure_ascii=False)
+    except (ValueError, RecursionError) as error:
+        return _failure(f"the result of {tool} cannot be written as JSON: {error}")
+    return replace(result, text=text)
+
+
+def _failure(reason: str) -> ToolResult:
+    return ToolResult(f"Error: {reason}", failed=True)
+
+
+def _clipped(text: str, limit: int) -> str:
+    if len(text) > limit:
+        text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
+    return text.encode(errors="backslashreplace").decode()  # no tokenizer takes a lone surrogate
+
+
+@dataclass(frozen=True)
+class _Signature:
+    description: str
+    arguments: type[BaseModel]
+    parameters: dict[str, Any]
+    gives_reward: bool
+
+
+class _WithoutTitles(GenerateJsonSchema):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+@functools.lru_cache(maxsize=256)
+def _signature(function: Callable[..., Any], bound: bool) -> _Signature:
+    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+    described = {parameter.arg_name: parameter.description for parameter in docstring.params}
+    hints = typing.get_type_hints(function, include_extras=True)
+    fields: dict[str, Any] = {}
+    for place, p in enumerate(list(inspect.signature(function).parameters.values())[bound:]):
+        if p.name not in hints or p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
+            raise ConfigError(
+                f"The tool {function.__qualname__} must take its arguments by name, each with a "
+                f"type, but has the parameter `{p}`."
+            )
+        about: dict[str, Any] = {"description": described[p.name]} if p.name in described else {}
+        # By alias, since pydantic keeps names such as `schema` and `json` for itself.
+        annotated = typing.Annotated[hints[p.name], Field(alias=p.name, **about)]  # type: ignore[name-defined,valid-type]
+        fields[f"argument_{place}"] = (annotated, ... if p.default is p.empty else p.default)
+    arguments = create_model("Arguments", __config__=ConfigDict(extra="forbid"), **fields)
+    schema = arguments.model_json_schema(schema_generator=_WithoutTitles)
+    order = ("type", "properties", "required", "$defs")
+    returned = hints.get("return")
+    return _Signature(
+        description=(docstring.description or "").strip(),
+        arguments=arguments,
+        parameters={key: schema[key] for key in order if key in schema},
+        gives_reward=ToolResult in (returned, *typing.get_args(returned)),
+    )
