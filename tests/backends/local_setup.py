@@ -1,4 +1,4 @@
-"""A local back end on a tiny model, a loss for it, and the same gradient from plain transformers."""
+"""A local back end on a tiny model, a loss for it, and plain transformers' gradient."""
 
 import numpy as np
 import torch

@@ -84,7 +84,7 @@ def _shared_packs(paths: list[_Path], budget: int) -> Iterator[Pack]:
 
 
 def _cut(nodes: Ints, shared: Ints, start: int, budget: int) -> int:
-    """Where the pack that begins at `start` ends; `nodes[i]` is the size of the first i paths' tree.
+    """Where the pack that begins at `start` ends. The first i paths make `nodes[i]` nodes.
 
     The next pack runs again what is shared across the cut, so once this one is half full, it ends
     where the least is shared: between two groups rather than inside one.

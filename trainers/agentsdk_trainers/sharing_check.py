@@ -27,10 +27,8 @@ def check_sharing(model: PackModel, context_length: int | None) -> bool:
 
 def _declared_obstacle(model: PackModel, context_length: int | None) -> str | None:
     config = model.model.config.get_text_config()
-    if model.model._is_stateful:
-        return "it has recurrent layers"
-    if not model.model._supports_attention_backend:
-        return "it has attention code of its own"
+    if not model.model.is_backend_compatible():
+        return "it is recurrent or has attention code of its own"
     # A short probe cannot show a window, and one that spans the context hides nothing.
     longest = context_length or getattr(config, "max_position_embeddings", np.inf)
     for name in ("sliding_window", "attention_chunk_size"):
@@ -49,7 +47,7 @@ def _measured_obstacle(model: PackModel) -> str | None:
             logprobs[as_tree] = model(pack).logprobs
     assert model.last_tree is not None
     if model.last_tree.calls < config.num_hidden_layers:
-        return "some of its layers do not use transformers' attention interface"
+        return "some of its layers are recurrent or have attention code of their own"
     if model.last_tree.ignored:
         return f"its attention needs {', '.join(sorted(model.last_tree.ignored))}"
     gap = (logprobs[True] - logprobs[False]).abs().mean().item()
