@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from agentsdk.errors import AgentSDKError, ConfigError, DataError, EngineError, RunError
     from agentsdk.grading import register_reward
     from agentsdk.records import Baseline, Reply, Rollout, Sample, ToolCall, Turn
+    from agentsdk.starter import init
     from agentsdk.store import read_metrics, read_rollouts
     from agentsdk.tools.tool import Tool, ToolResult
 
@@ -33,6 +34,7 @@ _MODULES = {
     "errors": ("AgentSDKError", "ConfigError", "DataError", "EngineError", "RunError"),
     "grading": ("register_reward",),
     "records": ("Baseline", "Reply", "Rollout", "Sample", "ToolCall", "Turn"),
+    "starter": ("init",),
     "store": ("read_metrics", "read_rollouts"),
     "tools.tool": ("Tool", "ToolResult"),
 }
@@ -59,6 +61,7 @@ __all__ = [
     "Turn",
     "diagnose",
     "evaluate",
+    "init",
     "load_config",
     "load_rows",
     "parse_generation",

@@ -28,7 +28,7 @@ register = AGENTS.register
 
 @dataclass(frozen=True)
 class CallResult:
-    """What a sub-agent did: the last reply of the last chat that it opened, and what it returned."""
+    """The last reply of the last chat that a sub-agent opened, and what it returned."""
 
     reply: Reply | None
     chats: list[Chat]

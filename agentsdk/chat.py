@@ -108,7 +108,7 @@ class Chat(Transcript):
     async def reply_with_tools(
         self, sampling_params: Mapping[str, Any], *, max_turns: int = 8, **overrides: Any
     ) -> Reply:
-        """Reply and run tools in turns, until a reply calls none or `max_turns` replies are made."""
+        """Reply and run tools by turns, until a reply calls none or is the `max_turns`-th."""
         reply = await self.reply(sampling_params, **overrides)
         for _ in range(max_turns - 1):
             if not reply.tool_calls:

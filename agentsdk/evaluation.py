@@ -41,7 +41,7 @@ def evaluation_metrics(rollouts: Sequence[Rollout], weights: Mapping[str, float]
 
 
 def _pass_at_k(scores: list[float]) -> Iterable[tuple[str, float]]:
-    """The unbiased chance that one of k rollouts has a reward of 1 or more, for k = 1, 2, 4, …, n."""
+    """The unbiased chance that one of k rollouts scores 1 or more, for k = 1, 2, 4, …, n."""
     n, missed = len(scores), sum(score < 1 for score in scores)
     for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
         yield f"eval/pass@{k}", 1 - math.comb(missed, k) / math.comb(n, k)

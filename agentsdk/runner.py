@@ -171,7 +171,7 @@ class Runner:
             sample.rewards = dict(rollout.rewards) if sample.train else {}
 
     def _failure_rewards(self, penalty: float) -> Rewards:
-        """Components whose weighted sum is `penalty`, so that the failure counts under any weights."""
+        """Components whose weighted sum is `penalty`, whatever the weights."""
         weights = {k: w for k, w in self.config.algorithm.reward_weights.items() if w}
         if not weights:
             return {"reward": penalty}
