@@ -57,6 +57,8 @@ SCHEMA = pa.schema(
         "evaluation": pa.bool_(),
         "logged": _FIGURES,
         "seconds": _FLOAT,
+        "out_of_context": pa.bool_(),
+        "engine_failed": pa.bool_(),
     },
     metadata={_VERSION_KEY: str(FORMAT)},
 )

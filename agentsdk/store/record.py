@@ -27,8 +27,8 @@ _FREE = (
     *("data.train", "data.eval"),  # the fingerprints stand for these
 )
 _TUNABLE_IN_TRAINING = (
-    *("optim.*", "algorithm.*", "sampling.*", "eval.*", "reward", "agent_options"),
-    *("rollout.n", "rollout.failure_reward", "rollout.max_staleness"),
+    *("optim.*", "algorithm.*", "sampling.*", "eval.*", "tools.*", "reward", "agent_options"),
+    *("rollout.n", "rollout.failure_reward", "rollout.max_staleness", "rollout.refills"),
     *("context_length", "policies.*.context_length", "lr", "policies.*.lr"),
 )
 
@@ -100,8 +100,6 @@ def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, str]:
 
 def _meaning(key: str, value: Any) -> Any:
     """The part of a value that results depend on."""
-    if key == "trainer.backend":
-        return value == "megatron"  # the others read each other's checkpoints
     if _matches(key, ("api", "policies.*.api")):
         return value is not None
     if _matches(key, ("agent", "reward", "algorithm.name", "algorithm.loss")) and value:
