@@ -9,6 +9,11 @@ from agentsdk_trainers.backends.local import LocalBackend
 from agentsdk_trainers.packing import build_packs
 from tests.packing.samples import plain_scores
 
+TWO_ADAPTERS = {
+    "lora": {"rank": 4},
+    "policies": {"critic": {"lora": {"rank": 2, "alpha": 6, "targets": ["q_proj", "up_proj"]}}},
+}
+
 
 def local_backend(model, **keys):
     config = Config.model_validate({"model": model, "data": {"train": "unused.jsonl"}, **keys})
@@ -63,6 +68,10 @@ def plain_gradient(model, samples, loss):
     model.zero_grad()
     plain_backward(model, samples, loss)
     return flat({n: w.grad for n, w in model.named_parameters() if w.grad is not None})
+
+
+def weights_of(backend, policy="default"):
+    return flat(dict(backend.weights(policy).stream()))
 
 
 def flat(tensors):
