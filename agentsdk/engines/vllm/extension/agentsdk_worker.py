@@ -72,6 +72,10 @@ class Channel:
             for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
                 yield name, piece.view(shape)
 
+    def close(self) -> None:
+        """Whoever still waits for this end gets an error."""
+        del self._group
+
     def _send_shapes(self, shapes: dict[str, list[int]]) -> None:
         text = list(json.dumps(shapes).encode())
         self._broadcast(torch.tensor([len(text)], dtype=torch.int32, device=self._device))
@@ -108,6 +112,7 @@ class Extension:
             "dtype": str(self.model_config.dtype).removeprefix("torch."),
             "device": self.device.type,
             "takes_adapters": self.lora_config is not None,
+            "unsupported": _unsupported(self),
         }
 
     def agentsdk_load_folder(self: Any, label: str, files: list[str]) -> str | None:
@@ -159,6 +164,14 @@ class Extension:
             {name: [checksum(piece[slot]) for piece in pieces] for name, pieces in buffers.items()}
             for slot in range(self.lora_config.max_loras)
         ]
+
+
+def _unsupported(worker: Any) -> str | None:
+    if worker.model_config.quantization:
+        return "its weights are quantised"
+    if worker.parallel_config.data_parallel_size > 1:
+        return "it is data parallel, and only one replica would answer for its weights"
+    return None
 
 
 def _load(worker: Any, label: str, tensors: NamedTensors) -> None:

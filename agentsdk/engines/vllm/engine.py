@@ -1,0 +1,209 @@
+"""The engine: requests go to a pool of vLLM servers, and weights reach them between requests."""
+
+import asyncio
+import math
+import resource
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import PurePath
+from typing import Any, Self
+
+import anyio
+
+from agentsdk.config import Config, PolicyConfig, Sampling
+from agentsdk.engines.base import Engine, Generation, Request, Scorer, Weights
+from agentsdk.engines.vllm import probes
+from agentsdk.engines.vllm.launch import Launcher, engine_of, launch_here
+from agentsdk.engines.vllm.pool import Member, Pool
+from agentsdk.engines.vllm.requirements import check_context, check_trainable
+from agentsdk.engines.vllm.server import ServerError
+from agentsdk.engines.vllm.updates import Updates
+from agentsdk.errors import EngineError, RunError
+from agentsdk.log import logger, warn_once
+from agentsdk.threads import in_thread
+
+_OPEN_FILES = 1 << 16
+_FAREWELL_SECONDS = 2
+_MODE_WARNING = (
+    "With these sampling settings vLLM's logprobs are not those of the policy, so they go unused. "
+    "A temperature other than 1 needs --logprobs-mode processed_logprobs, and top-k or top-p "
+    "needs raw_logprobs; no mode serves both at once."
+)
+
+
+class VllmEngine(Engine):
+    """Uses the servers of `engine.url`, or else starts some, through `launcher` if given."""
+
+    _pool: Pool
+    _updates: Updates
+    _vocabulary: int
+
+    def __init__(
+        self,
+        config: Config,
+        policies: Mapping[str, PolicyConfig],
+        *,
+        launcher: Launcher | None = None,
+    ) -> None:
+        self._config = config
+        self._policies = policies
+        self._engine = engine_of(policies)
+        self._model = next(iter(policies.values())).model
+        self._launcher = launcher or partial(launch_here, config, policies)
+        self._modes: dict[str, probes.LogprobsMode] = {}
+        self._stack = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        _allow_many_sockets()
+        async with AsyncExitStack() as stack:
+            started = [] if self._engine.url else stack.enter_context(self._launcher())
+            members = [Member(url) for url in self._engine.url]
+            members += [Member(process.url, process) for process in started]
+            self._pool = Pool(members, self._refresh)
+            self._updates = Updates(self._config, self._policies, self._pool)
+            stack.push_async_callback(self._close)
+            self._vocabulary = await in_thread(_vocabulary_size, self._model)
+            await self._wait_for_start()
+            await self._pool.start()
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._stack.aclose()
+
+    async def generate(self, request: Request) -> Generation:
+        member = await self._pool.choose(request.group_id or request.rollout_id)
+        sampling, updates_before = _fitted(request, member), self._updates.count
+        model, version = self._served_as(request.policy, member)
+        member.in_flight += 1
+        try:
+            generation = await member.complete(
+                model, request.token_ids, sampling, request.seed, version
+            )
+        except ServerError:
+            if self._updates.count == updates_before:
+                member.suspect()
+                raise
+        finally:
+            member.in_flight -= 1
+        if self._updates.count != updates_before:
+            # It may have reached the server before the pause or after: its version is unknown.
+            return Generation([], [], "abort", [])
+        return self._checked(generation, sampling, member)
+
+    def gives_logprobs(self, sampling: Sampling) -> bool:
+        return all(mode.suits(sampling) for mode in self._modes.values())
+
+    async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
+        check_trainable(self._config, self._policies, self._pool.up)
+        await self._updates.publish(policy, weights, version)
+
+    async def verify(self, policy: str, score: Scorer) -> None:
+        check_trainable(self._config, self._policies, self._pool.up)
+        tokenizer = await in_thread(_tokenizer, self._model)
+        tempered = Sampling(temperature=self._config.sampling.temperature or 1)
+        temperature = tempered.temperature if self.gives_logprobs(tempered) else 1.0
+        for member in self._pool.up:
+            model, _ = self._served_as(policy, member)
+            await probes.check_tokenizer(member, tokenizer)
+            limit = probes.tolerance(self._config.trainer, member.workers[0])
+            await probes.check_logprobs(member, model, tokenizer, score, temperature, limit)
+
+    @asynccontextmanager
+    async def asleep(self) -> AsyncIterator[None]:
+        if self._engine.url or not self._engine.share_devices:
+            yield
+            return
+        async with self._pool.closed():
+            await self._pool.each(lambda member: member.post("/sleep?level=1"))
+            yield
+            await self._pool.each(lambda member: member.post("/wake_up"))
+
+    def _served_as(self, policy: str, member: Member) -> tuple[str, int]:
+        """The model to ask for, and its version. An adapter starts as the bare base."""
+        update = self._updates.current.get(policy)
+        if update is None:
+            return member.card.id, 0
+        return update.label if update.adapter else member.card.id, update.version
+
+    def _checked(self, generation: Generation, sampling: Sampling, member: Member) -> Generation:
+        ids = generation.token_ids
+        if len(ids) > sampling.max_tokens or max(ids, default=0) >= self._vocabulary:
+            raise EngineError(
+                f"{member.url} gave {len(ids)} tokens with ids up to {max(ids)}, where at most "
+                f"{sampling.max_tokens} below {self._vocabulary} fit. Does it serve {self._model}?"
+            )
+        if not self.gives_logprobs(sampling):
+            warn_once(_MODE_WARNING)
+            return replace(generation, logprobs=[math.nan] * len(ids))
+        if math.isnan(sum(generation.logprobs)):
+            warn_once("vLLM gave logprobs that are missing or not valid. They count as unknown.")
+        return generation
+
+    async def _refresh(self, member: Member) -> None:
+        if member.up and await self._updates.still_held(member):
+            return
+        member.up = False
+        await member.identify()
+        check_context(self._policies, member)
+        member.answers, member.problem = True, "it waits for the next broadcast of the weights."
+        if await self._updates.catch_up(member):
+            self._modes[member.url] = await probes.measure_mode(member)
+            member.up = True
+            names = {PurePath(name).name for name in (member.card.id, member.card.root) if name}
+            if PurePath(self._model).name not in names:
+                warn_once(f"{member.url} serves {member.card.id}. Is that {self._model}?")
+
+    async def _wait_for_start(self) -> None:
+        deadline = anyio.current_time() + self._engine.start_timeout
+        for member in self._pool.members:
+            if (process := member.process) is not None:
+                logger.info(f"Waiting for vLLM at {member.url}.")
+                while not await self._pool.alive(member):
+                    if not process.running():
+                        raise RunError(f"vLLM exited while it started. {process.log_tail()}")
+                    if anyio.current_time() > deadline:
+                        raise RunError(f"vLLM is past engine.start_timeout. {process.log_tail()}")
+                    await asyncio.sleep(0.3)
+
+    async def _close(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._pool.stop_watching()
+            for member in self._pool.members:
+                # An adapter that stays behind is harmless: no other run asks for its name.
+                with anyio.move_on_after(_FAREWELL_SECONDS), suppress(EngineError):
+                    await self._updates.unload_adapters(member)
+                await member.disconnect()
+            self._updates.close()
+
+
+def _fitted(request: Request, member: Member) -> Sampling:
+    """A server may have been started with less context than the model has."""
+    limit = member.card.max_model_len
+    room = (limit or math.inf) - len(request.token_ids)
+    if not 0 < room < request.sampling.max_tokens:
+        return request.sampling
+    warn_once(f"{member.url} ends replies at {limit} tokens a chat. Set context_length to that.")
+    return request.sampling.model_copy(update={"max_tokens": room})
+
+
+def _allow_many_sockets() -> None:
+    """Each request in flight holds one, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+def _vocabulary_size(model: str) -> int:
+    from transformers import AutoConfig
+
+    return int(AutoConfig.from_pretrained(model).get_text_config().vocab_size)
+
+
+def _tokenizer(model: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(model)

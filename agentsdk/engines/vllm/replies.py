@@ -1,0 +1,176 @@
+"""Reads vLLM's sampling replies, and believes nothing in them. No I/O."""
+
+import math
+from typing import Any, Literal
+
+import orjson
+
+from agentsdk.engines.base import Generation
+from agentsdk.errors import EngineError
+from agentsdk.limits import SERVER_REPLY, LimitError
+
+_MINUS_INFINITY = -9999
+_ID_LIMIT = 2**31
+_FINISH_REASONS: dict[str, Literal["stop", "length", "abort"]] = {
+    "stop": "stop",
+    "tool_calls": "stop",
+    "length": "length",
+    "abort": "abort",
+}
+
+
+def parse_generation(
+    body: object, *, index: int = 0, version: int = 0, prompt: list[int] | None = None
+) -> Generation:
+    """Choice `index` of a reply from `/v1/completions`, `/v1/chat/completions` or
+    `/inference/v1/generate`, given as bytes, text, a whole event stream or decoded JSON.
+
+    A logprob that cannot be trusted is NaN. Any other fault raises `EngineError`, as does a
+    reply that echoes another prompt than `prompt`.
+    """
+    parts = _choice_parts(body, index)
+    token_ids: list[int] = []
+    logprobs: list[float] = []
+    for part in parts:
+        ids = _token_ids(part)
+        token_ids += ids
+        logprobs += _logprobs(part.get("logprobs"), ids)
+    if prompt is not None and parts[0].get("prompt_token_ids") not in (None, prompt):
+        raise EngineError("The reply is to another prompt. Check any proxy in front of the server.")
+    return Generation(
+        token_ids, logprobs, _finish_reason(parts[-1], token_ids), [version] * len(token_ids)
+    )
+
+
+def parse_json(body: bytes | str) -> Any:
+    """The value, if it is JSON within the limits on a server's reply."""
+    try:
+        SERVER_REPLY.check_size(len(body))
+        try:
+            value = orjson.loads(body)
+        except orjson.JSONDecodeError:
+            return SERVER_REPLY.parse_json(body)  # slower, but reads the NaN that Python writes
+        _check_depth(value)
+    except LimitError as error:
+        raise EngineError(f"Refused: {error}.", retryable=False) from error
+    except ValueError as error:
+        raise EngineError(
+            f"The reply is not JSON, or was cut off: {excerpt(body)}. "
+            "Check the URL, and any proxy in front of the server."
+        ) from error
+    return value
+
+
+def excerpt(value: object) -> str:
+    """The start of a value, for a message."""
+    if isinstance(value, bytes):
+        value = value[:600].decode(errors="replace")
+    try:
+        text = value if isinstance(value, str) else orjson.dumps(value).decode()
+    except orjson.JSONEncodeError:
+        return f"a {type(value).__name__}"
+    return repr(text[:500]) + ("…" if len(text) > 500 else "")
+
+
+def _check_depth(value: object) -> None:
+    """Several times cheaper than `Limit.check`, which also sizes each item."""
+    level: list[Any] = [[value]]
+    for _ in range(SERVER_REPLY.depth + 1):
+        level = [
+            item
+            for outer in level
+            for item in (outer.values() if type(outer) is dict else outer)
+            if type(item) is dict or type(item) is list
+        ]
+        if not level:
+            return
+    raise SERVER_REPLY.too_deep()
+
+
+def _choice_parts(body: object, index: int) -> list[dict[str, Any]]:
+    """The choice itself, or its pieces in a stream."""
+    events = _events(body) if isinstance(body, bytes | str) else [body]
+    parts = [
+        choice
+        for event in events
+        if isinstance(event, dict) and isinstance(event.get("choices"), list)
+        for place, choice in enumerate(event["choices"])
+        if isinstance(choice, dict) and choice.get("index", place) == index
+    ]
+    if not parts or len(parts) > len(events):
+        raise EngineError(
+            f"The reply has no single entry {index} in `choices`: {excerpt(body)}. "
+            "Check that the URL is a vLLM server's, and read its log."
+        )
+    return parts
+
+
+def _events(body: bytes | str) -> list[Any]:
+    raw = body.encode(errors="replace") if isinstance(body, str) else body
+    if not raw.startswith(b"data:") or len(raw) > SERVER_REPLY.size:
+        return [parse_json(raw)]
+    lines = (line[5:].strip() for line in raw.splitlines() if line.startswith(b"data:"))
+    return [parse_json(line) for line in lines if line != b"[DONE]"]
+
+
+def _token_ids(choice: dict[str, Any]) -> list[int]:
+    ids = choice.get("token_ids")
+    if ids is None:
+        raise EngineError(
+            f"The reply has no `token_ids`: {excerpt(choice)}. Ask with `return_token_ids`, of a "
+            "vLLM server that no proxy takes fields from."
+        )
+    if not isinstance(ids, list) or (
+        ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= _ID_LIMIT)
+    ):
+        raise EngineError(
+            f"The reply's `token_ids` are not a list of ids: {excerpt(ids)}. "
+            "Check the server's version, and any proxy in front of it."
+        )
+    return ids
+
+
+def _finish_reason(choice: dict[str, Any], ids: list[int]) -> Literal["stop", "length", "abort"]:
+    stated = choice.get("finish_reason")
+    reason = _FINISH_REASONS.get(stated) if isinstance(stated, str) else None
+    if reason is None or not (ids or reason == "abort"):
+        raise EngineError(
+            f"The reply has {len(ids)} tokens and the `finish_reason` {excerpt(stated)}, so it is "
+            "not a finished generation. Read the server's log."
+        )
+    return reason
+
+
+def _logprobs(field: object, ids: list[int]) -> list[float]:
+    """A wrong count or label means that no value is known to be in its place."""
+    values, labels = _values_and_labels(field)
+    if not isinstance(values, list) or len(values) != len(ids) or not _labels_fit(labels, ids):
+        return [math.nan] * len(ids)
+    return [
+        float(value) if type(value) in (float, int) and _MINUS_INFINITY < value <= 0 else math.nan
+        for value in values
+    ]
+
+
+def _values_and_labels(field: object) -> tuple[object, object]:
+    if not isinstance(field, dict):
+        return None, None
+    if not isinstance(field.get("content"), list):
+        return field.get("token_logprobs"), field.get("tokens")
+    entries = [entry if isinstance(entry, dict) else {} for entry in field["content"]]
+    labels = [entry.get("token_id", entry.get("token")) for entry in entries]
+    return [entry.get("logprob") for entry in entries], labels
+
+
+def _labels_fit(labels: object, ids: list[int]) -> bool:
+    """A label is an id, `token_id:N`, or text, which cannot be checked without a tokenizer."""
+    if not isinstance(labels, list):
+        return True
+    expected = [f"token_id:{token}" for token in ids]
+    return labels == expected or (len(labels) == len(ids) and all(map(_label_fits, labels, ids)))
+
+
+def _label_fits(label: object, token: int) -> bool:
+    if isinstance(label, str):
+        return not label.startswith("token_id:") or label == f"token_id:{token}"
+    return label is None or (type(label) is int and label == token)

@@ -1,0 +1,59 @@
+"""What a run needs of a server that somebody else started."""
+
+from collections.abc import Mapping, Sequence
+
+from agentsdk.config import Config, PolicyConfig
+from agentsdk.devices import HOST
+from agentsdk.engines.vllm.launch import EXTENSION, EXTENSION_FOLDER, engine_of
+from agentsdk.engines.vllm.server import Server
+from agentsdk.errors import ConfigError
+
+
+def check_context(policies: Mapping[str, PolicyConfig], server: Server) -> None:
+    wanted = max(policy.context_length or 0 for policy in policies.values())
+    if server.card.max_model_len is not None and server.card.max_model_len < wanted:
+        raise ConfigError(
+            f"context_length is {wanted}, and {server.url} takes {server.card.max_model_len} "
+            "tokens. Lower it, or raise the server's --max-model-len."
+        )
+
+
+def check_trainable(
+    config: Config, policies: Mapping[str, PolicyConfig], servers: Sequence[Server]
+) -> None:
+    """Raise `ConfigError` unless every server can take these policies' weights."""
+    engine = engine_of(policies)
+    adapters = any(policy.lora for policy in policies.values())
+    broadcasts = engine.weight_transfer == "broadcast" and not adapters
+    _check_servers_are_its_own(config, policies)
+    for server in servers:
+        if not server.workers:
+            raise ConfigError(
+                f"{server.url} can be sampled from, but not given weights. Start it with "
+                f"VLLM_SERVER_DEV_MODE=1, PYTHONPATH={EXTENSION_FOLDER} (or a copy of that folder) "
+                f"and --worker-extension-cls {EXTENSION}, or let engine.command start it."
+            )
+        state = server.workers[0]
+        if state.unsupported:
+            raise ConfigError(f"{server.url} cannot be trained on: {state.unsupported}.")
+        if adapters and not state.takes_adapters:
+            raise ConfigError(f"{server.url} takes no adapters. Start it with --enable-lora.")
+        if broadcasts and engine.share_devices and not engine.url and state.device != HOST.type:
+            raise ConfigError(
+                "A broadcast cannot have two ends on one device. Set engine.share_devices = false "
+                'or engine.weight_transfer = "folder".'
+            )
+
+
+def _check_servers_are_its_own(config: Config, policies: Mapping[str, PolicyConfig]) -> None:
+    """Policies inherit `engine.url`, so a frozen judge could end up on weights that change."""
+    if all(policy.lora or policy.frozen for policy in policies.values()):
+        return
+    urls = set(engine_of(policies).url)
+    for base in config.bases():
+        if base.keys() != policies.keys() and (shared := urls & set(engine_of(base).url)):
+            trained, other = next(iter(policies)), next(iter(base))
+            raise ConfigError(
+                f"The policy {trained!r} trains all its weights, so {other!r} cannot use its "
+                f"server {min(shared)} too. Give each its own engine.url, or train adapters."
+            )

@@ -1,0 +1,107 @@
+"""The trainer's end of a weight update. These run in the process that holds the tensors."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from agentsdk.config import LoraConfig
+from agentsdk.devices import find_device
+from agentsdk.engines.base import NamedTensors
+from agentsdk.engines.vllm.extension.agentsdk_worker import Channel, block_of, checksum
+from agentsdk.errors import ConfigError
+from agentsdk.shards import in_buckets, write_shards
+from agentsdk.store.files import writing
+
+BUCKET_BYTES = 256 << 20
+
+_channels: dict[str, tuple[str, Channel]] = {}
+"""The name of each engine's current channel, and the channel."""
+
+
+@dataclass(frozen=True)
+class Sent:
+    checksums: dict[str, int]
+    files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class WriteModel:
+    folder: Path
+    dtype: str
+
+    def __call__(self, tensors: NamedTensors) -> Sent:
+        checksums: Counter[str] = Counter()
+        with writing(self.folder):
+            files = write_shards(_cast_and_sum(tensors, self.dtype, checksums), self.folder)
+        return Sent(dict(checksums), tuple(map(str, files)))
+
+
+@dataclass(frozen=True)
+class WriteAdapter:
+    """The scale goes into the tensors, so that vLLM holds exactly what was summed."""
+
+    folder: Path
+    dtype: str
+    lora: LoraConfig
+
+    def __call__(self, tensors: NamedTensors) -> Sent:
+        rank, scale = self.lora.rank, self.lora.alpha / self.lora.rank
+        scaled = {name: t.detach() * (scale if ".lora_B." in name else 1) for name, t in tensors}
+        targets = sorted({name.split(".")[-3] for name in scaled})
+        settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
+        checksums: Counter[str] = Counter()
+        cast = _cast_and_sum(iter(scaled.items()), self.dtype, checksums)
+        with writing(self.folder):
+            files = write_shards(cast, self.folder, stem="adapter_model", shard_bytes=1 << 62)
+            (self.folder / "adapter_config.json").write_text(json.dumps(settings))
+        return Sent(dict(checksums), tuple(map(str, files)))
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    engine: str
+    channel: str
+    host: str
+    port: int
+    size: int
+    dtype: str
+    trainer_device: str | None
+    server_device: str
+
+    def __call__(self, tensors: NamedTensors) -> Sent:
+        checksums: Counter[str] = Counter()
+        channel = self._channel()
+        try:
+            channel.send(in_buckets(_cast_and_sum(tensors, self.dtype, checksums), BUCKET_BYTES))
+        except BaseException:
+            close_channel(self.engine)
+            raise
+        return Sent(dict(checksums))
+
+    def _channel(self) -> Channel:
+        if self.engine not in _channels or _channels[self.engine][0] != self.channel:
+            close_channel(self.engine)
+            device = find_device(self.trainer_device).type
+            if device != self.server_device:
+                raise ConfigError(
+                    f"A broadcast cannot go from a trainer on {device} to vLLM on "
+                    f'{self.server_device}. Set engine.weight_transfer = "folder".'
+                )
+            channel = Channel(self.host, self.port, 0, self.size, torch.device(device))
+            _channels[self.engine] = self.channel, channel
+        return _channels[self.engine][1]
+
+
+def close_channel(engine: str) -> None:
+    if engine in _channels:
+        _channels.pop(engine)[1].close()
+
+
+def _cast_and_sum(tensors: NamedTensors, dtype: str, checksums: Counter[str]) -> NamedTensors:
+    for name, tensor in tensors:
+        cast = tensor.detach().to(getattr(torch, dtype))
+        checksums[block_of(name)] += checksum(cast)
+        yield name, cast

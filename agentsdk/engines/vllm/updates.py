@@ -1,0 +1,196 @@
+"""Weight updates as transactions, and which weights each server must hold."""
+
+import shutil
+import uuid
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from agentsdk.config import Config, PolicyConfig
+from agentsdk.engines.base import Weights
+from agentsdk.engines.vllm.launch import engine_of
+from agentsdk.engines.vllm.pool import Member, Pool
+from agentsdk.engines.vllm.server import Server
+from agentsdk.errors import EngineError, RunError
+from agentsdk.log import logger
+from agentsdk.threads import in_thread
+
+if TYPE_CHECKING:
+    from agentsdk.engines.vllm.broadcast import Broadcaster
+    from agentsdk.engines.vllm.sending import Sent
+
+WorkerChecksums = dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Update:
+    label: str
+    """Names the run, the policy and the version. An adapter is served under this name."""
+    version: int
+    adapter: bool
+    sent: "Sent"
+
+
+class Updates:
+    """Loads torch only once there is an update, so a run that only samples does without."""
+
+    def __init__(self, config: Config, policies: Mapping[str, PolicyConfig], pool: Pool) -> None:
+        self.current: dict[str, Update] = {}
+        self.count = 0
+        """Rises just before the servers go on under new weights."""
+        self._policies = policies
+        self._pool = pool
+        self._device = config.trainer.device
+        self._run = uuid.uuid4().hex[:12]
+        self._folder = (config.out / "vllm" / f"{next(iter(policies))}-weights").resolve()
+        self._broadcaster: Broadcaster | None = None
+        self._dtype = ""
+
+    async def publish(self, policy: str, weights: Weights, version: int) -> None:
+        """Pause, load, check, publish, resume. A folder is written before the pause."""
+        label = f"{self._run}-{self.count}-{policy}-{version}"
+        adapter = self._policies[policy].lora is not None
+        by_folder = adapter or engine_of(self._policies).weight_transfer == "folder"
+        written = await self._write(policy, label, weights) if by_folder else None
+        async with self._pool.closed():
+            await self._pool.each(self._pause)
+            sent = written or await self._broadcast(label, weights)
+            update = Update(label, version, adapter, sent)
+            await self._pool.each(lambda member: _install(member, update))
+            previous, self.current[policy] = self.current.get(policy), update
+            if previous and adapter:
+                await self._pool.each(lambda member: _unload(member, previous))
+            self.count += 1
+            await self._pool.each(lambda member: member.post("/resume"))
+        if previous and previous.sent.files:
+            await in_thread(shutil.rmtree, self._folder / previous.label)
+
+    async def still_held(self, server: Server) -> bool:
+        """Whether a server that held the current weights has neither restarted nor been taken."""
+        if not server.workers:
+            return True
+        await server.read_workers()
+        label = server.workers[0].label
+        whole = next((update for update in self.current.values() if not update.adapter), None)
+        if label != whole.label if whole else server.workers[0].changed:
+            if label:
+                raise RunError(
+                    f"Another run has changed the weights of {server.url}. "
+                    "A server that is trained on can serve only one run at a time."
+                )
+            return False
+        adapters = {update.label for update in self.current.values() if update.adapter}
+        return not adapters or adapters <= {card.id for card in await server.models()}
+
+    async def catch_up(self, server: Server) -> bool:
+        """Give a new or returning server the current weights. False if it must wait for them."""
+        if not server.workers:
+            if self.current:
+                raise EngineError("it has no worker extension, so it cannot take the weights.")
+            return True
+        state, updates = server.workers[0], list(self.current.values())
+        self._dtype = self._dtype or state.dtype
+        if any(not update.sent.files and update.label != state.label for update in updates):
+            return False
+        left_over = state.changed and all(update.adapter for update in updates)
+        if left_over or updates:
+            await server.pause()
+        if left_over:
+            logger.warning(f"{server.url} holds another run's weights. Loading its own again.")
+            await server.rpc("agentsdk_restore", None, label=self._run)
+        for update in updates:
+            await _install(server, update)
+        await server.post("/resume")  # a run that failed may have left it paused
+        return True
+
+    def close(self) -> None:
+        if self._broadcaster:
+            self._broadcaster.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    async def unload_adapters(self, server: Server) -> None:
+        for update in self.current.values():
+            if update.adapter:
+                await _unload(server, update)
+
+    async def _pause(self, member: Member) -> None:
+        if member.up and not await self.still_held(member):
+            member.up = False  # it restarted unseen: it takes this update, then is checked
+            await member.identify()
+        await member.pause()
+
+    async def _write(self, policy: str, label: str, weights: Weights) -> "Sent":
+        from agentsdk.engines.vllm.sending import WriteAdapter, WriteModel
+
+        if not self.current:
+            shutil.rmtree(self._folder, ignore_errors=True)  # what a killed run left
+        folder, dtype, lora = self._folder / label, self._dtype, self._policies[policy].lora
+        write = WriteAdapter(folder, dtype, lora) if lora else WriteModel(folder, dtype)
+        sent: Sent = await in_thread(weights.send, write)
+        return sent
+
+    async def _broadcast(self, label: str, weights: Weights) -> "Sent":
+        from agentsdk.engines.vllm.broadcast import Broadcaster
+
+        self._broadcaster = self._broadcaster or Broadcaster(self._pool, self._device)
+        return await self._broadcaster.send(label, weights)
+
+
+async def _install(server: Server, update: Update) -> None:
+    """Load what is in a folder, then compare the workers' memory with what the trainer sent."""
+    if update.adapter:
+        await _load_adapter(server, update)
+        workers = await server.rpc("agentsdk_adapter_checksums", list[WorkerChecksums])
+        candidates = [list(slot) for slot in zip(*workers, strict=True)]
+    else:
+        if update.sent.files:
+            await _load_folder(server, update)
+        candidates = [await server.rpc("agentsdk_checksums", WorkerChecksums)]
+    wrong = min((wrong_blocks(update.sent.checksums, found) for found in candidates), key=len)
+    if wrong:
+        raise RunError(
+            f"{server.url} does not hold the weights of version {update.version}: the checksums "
+            f"differ in {len(wrong)} of {len(update.sent.checksums)} parts, such as {wrong[0]}. "
+            "Likely causes: stale weights, as the update did not arrive; another model or dtype "
+            "than the other servers'; or kernels that repack the weights."
+        )
+
+
+def wrong_blocks(sent: Mapping[str, int], workers: list[WorkerChecksums]) -> list[str]:
+    """Shards add up, and a piece that several workers hold, such as a norm, counts once."""
+    from agentsdk.engines.vllm.extension.agentsdk_worker import block_of
+
+    pieces = {(name, piece) for worker in workers for name in worker for piece in worker[name]}
+    found: Counter[str] = Counter()
+    for name, piece in pieces:
+        found[block_of(name)] += piece
+    return [block for block in {**sent, **found} if sent.get(block, 0) != found[block]]
+
+
+async def _load_folder(server: Server, update: Update) -> None:
+    files = update.sent.files
+    problems = await server.rpc("agentsdk_load_folder", str | None, label=update.label, files=files)
+    if problem := next(filter(None, problems), None):
+        raise RunError(
+            f"{server.url} cannot read the new weights: {problem}. A server on another machine "
+            'needs `out` on a shared file system, or engine.weight_transfer = "broadcast".'
+        )
+
+
+async def _load_adapter(server: Server, update: Update) -> None:
+    await _unload(server, update)
+    request = {"lora_name": update.label, "lora_path": str(Path(update.sent.files[0]).parent)}
+    try:
+        await server.post("/v1/load_lora_adapter", request)
+    except EngineError as error:
+        raise EngineError(
+            f"{error}. The server needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, a --max-lora-rank that "
+            "is high enough, and `out` on a file system that it can read."
+        ) from error
+
+
+async def _unload(server: Server, update: Update) -> None:
+    if update.label in {card.id for card in await server.models()}:
+        await server.post("/v1/unload_lora_adapter", {"lora_name": update.label})
