@@ -1,7 +1,6 @@
 """`config.json`: what run a folder holds, and whether a config may go on with it."""
 
 import hashlib
-import os
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
-from agentsdk.config import DEFAULT_POLICY, Config, PolicyConfig
+from agentsdk.config import DEFAULT_POLICY, Config, DataConfig, PolicyConfig
 from agentsdk.config.policy import ModelKeys
 from agentsdk.config.section import Section
 from agentsdk.errors import ConfigError
@@ -125,7 +124,7 @@ def _file_fingerprints(config: Config) -> dict[str, str]:
         if policy.api is None and (model := Path(policy.model)).is_dir():
             files = [*model.glob("config.json"), *model.glob("*.safetensors")]
             fingerprints[f"{prefix}model"] = _sampled_digest(sorted(files))
-        if policy.chat_template and os.path.isfile(policy.chat_template):  # noqa: PTH113
+        if policy.chat_template and Path(policy.chat_template).is_file():
             fingerprints[f"{prefix}chat_template"] = _sampled_digest([Path(policy.chat_template)])
     return fingerprints
 
@@ -144,14 +143,8 @@ def _sampled_digest(paths: list[Path], blocks: int = 64, block_size: int = 16384
 
 def _without_rows(config: Config) -> Config:
     """Rows that were passed from Python are not copied into the record."""
-    sources = {"train": config.data.train, "eval": config.data.eval}
-    notes = {key: "<rows in memory>" for key, source in sources.items() if _in_memory(source)}
-    return config.model_copy(update={"data": config.data.model_copy(update=notes)})
-
-
-def _in_memory(source: Any) -> bool:
-    parts = source if isinstance(source, list | tuple) else [source]
-    return not all(isinstance(part, str | os.PathLike | None) for part in parts)
+    data = DataConfig(**config.data.model_dump(mode="json", exclude_unset=True))
+    return config.model_copy(update={"data": data})
 
 
 def _jsonable(value: Any) -> Any:

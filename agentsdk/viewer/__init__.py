@@ -1,0 +1,5 @@
+"""`agentsdk view`: a local page of a run's curves and rollouts."""
+
+from agentsdk.viewer.server import serve
+
+__all__ = ["serve"]

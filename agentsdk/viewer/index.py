@@ -1,0 +1,138 @@
+"""Finds rollouts in one step's file without reading their tokens."""
+
+import itertools
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import pyarrow as pa
+
+from agentsdk.records import Message, Rollout, total_reward
+from agentsdk.store.parquet import open_file, to_rollouts
+from agentsdk.viewer.queries import Search
+
+_SAMPLE = "samples.list.element."
+_SMALL_COLUMNS = [
+    *("rollout_id", "group_id", "row", "status", "rewards", "data_source"),
+    *(_SAMPLE + "role", _SAMPLE + "rewards"),
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A rollout's place in the file, and what it can be filtered by."""
+
+    place: int
+    rollout_id: str
+    row: int
+    data_source: str | None
+    status: str
+    reward: float | None
+    samples: list[tuple[str, float | None]]
+    """Role and reward."""
+
+    def reward_of(self, role: str | None) -> float | None:
+        if role is None:
+            return self.reward
+        rewards = [reward for its, reward in self.samples if its == role and reward is not None]
+        return fmean(rewards) if rewards else None
+
+
+class StepIndex:
+    def __init__(self, path: Path, weights: Mapping[str, float]) -> None:
+        self._path = path
+        with open_file(path) as file:
+            rows = file.read(_SMALL_COLUMNS).to_pylist()
+            sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
+        self._row_groups = list(itertools.pairwise([0, *itertools.accumulate(sizes)]))
+        self.groups: dict[str, list[Entry]] = {}
+        for place, row in enumerate(rows):
+            self.groups.setdefault(row["group_id"], []).append(_entry(place, row, weights))
+        self.roles = sorted({sample["role"] for row in rows for sample in row["samples"]})
+
+    def matches(self, search: Search) -> Iterator[tuple[int, str, set[str]]]:
+        """Number, id and matching rollouts of each group that has any."""
+        texts = None
+        for number, (group_id, entries) in enumerate(self.groups.items()):
+            if number < search.from_group:
+                continue
+            found = [entry for entry in entries if _passes(entry, search)]
+            if found and search.text:
+                texts = texts or self._read(["error", _SAMPLE + "messages"])
+                found = [entry for entry in found if _mentions(entry, texts[entry.place], search)]
+            if found:
+                yield number, group_id, {entry.rollout_id for entry in found}
+
+    def rollouts(self, entries: Sequence[Entry]) -> list[Rollout]:
+        return [rollout for part in self._take(entries) for rollout in to_rollouts(part)]
+
+    def prompts(self, group_ids: Sequence[str]) -> list[str]:
+        """The user's words that each group starts from."""
+        firsts = [max(self.groups[id_], key=lambda entry: bool(entry.samples)) for id_ in group_ids]
+        parts = self._take(firsts, [_SAMPLE + "messages"])
+        rows = (row["samples"] for part in parts for row in part.to_pylist())
+        places = sorted(entry.place for entry in firsts)
+        samples = dict(zip(places, rows, strict=True))
+        return [_prompt(samples[entry.place]) for entry in firsts]
+
+    def _read(self, columns: list[str]) -> list[dict[str, Any]]:
+        with open_file(self._path) as file:
+            return list(file.read(columns).to_pylist())
+
+    def _take(
+        self, entries: Sequence[Entry], columns: list[str] | None = None
+    ) -> Iterator[pa.Table]:
+        """The rows of `entries` in file order, from only the row groups that hold them."""
+        places = sorted(entry.place for entry in entries)
+        with open_file(self._path) as file:
+            for number, (start, end) in enumerate(self._row_groups):
+                if inside := [place - start for place in places if start <= place < end]:
+                    table = file.read_row_group(number, columns)
+                    yield from (table.slice(row, 1) for row in inside)
+
+
+def _entry(place: int, row: dict[str, Any], weights: Mapping[str, float]) -> Entry:
+    samples = [(it["role"], total_reward(dict(it["rewards"]), weights)) for it in row["samples"]]
+    reward = total_reward(dict(row["rewards"]), weights)
+    return Entry(
+        place, row["rollout_id"], row["row"], row["data_source"], row["status"], reward, samples
+    )
+
+
+def _passes(entry: Entry, search: Search) -> bool:
+    return (
+        search.status in (None, entry.status)
+        and (search.role is None or any(role == search.role for role, _ in entry.samples))
+        and search.allows(entry.reward_of(search.role))
+    )
+
+
+def _mentions(entry: Entry, row: dict[str, Any], search: Search) -> bool:
+    wanted = (search.text or "").lower()
+    escaped = json.dumps(wanted, ensure_ascii=False)[1:-1]
+    # The JSON is searched first, which is quick, and then parsed so that its keys do not match.
+    return wanted in (row["error"] or "").lower() or any(
+        wanted in text.lower()
+        for (role, _), sample in zip(entry.samples, row["samples"], strict=True)
+        if search.role in (None, role) and escaped in sample["messages"].lower()
+        for text in _texts(json.loads(sample["messages"]))
+    )
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("role", "type")]
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif value is not None:
+        yield str(value)
+
+
+def _prompt(samples: list[dict[str, str]]) -> str:
+    messages: list[Message] = json.loads(samples[0]["messages"]) if samples else []
+    contents = (message.get("content") for message in messages if message.get("role") == "user")
+    return " ".join(_texts(next(contents, None)))[:300]

@@ -1,0 +1,92 @@
+// One chart. A series is {label, points: [[step, value]], spread?: Map(step, half-width)}.
+
+import { html, number, show, svg } from "./dom.js";
+
+const HEIGHT = 170;
+const MARGIN = { left: 46, right: 10, top: 8, bottom: 22 };
+const colour = (i) => ({ "--series": `var(--series-${i % 8})` });
+
+export function chart({ title, hint, series, stacked, open }) {
+  const plot = html("div", "plot");
+  const step = html("span", "step");
+  const values = series.map(() => html("b"));
+  const legend = series.map(({ label }, i) => html("span", { style: colour(i) }, label, " ", values[i]));
+  const lookups = series.map(({ points }) => new Map(points));
+  const showValues = (at) => {
+    show(step, at == null ? "" : `step ${at}`);
+    series.forEach(({ points }, i) => show(values[i], number(at == null ? points.at(-1)[1] : lookups[i].get(at))));
+  };
+  showValues();
+  // Drawn at its real width, so that text is never stretched.
+  new ResizeObserver(([{ contentRect }]) => {
+    if (contentRect.width) show(plot, draw(contentRect.width, series, stacked, showValues, open));
+  }).observe(plot);
+  const heading = html("h3", { title: hint }, html("span", {}, title), step);
+  return html("section", "card chart", heading, plot, html("div", "legend", legend));
+}
+
+function draw(width, series, stacked, showValues, open) {
+  const steps = [...new Set(series.flatMap(({ points }) => points.map(([step]) => step)))].sort((a, b) => a - b);
+  const bands = stacked ? stack(series, steps) : series.map(spreadBand);
+  const heights = [...bands.flat().flatMap(([, ...ends]) => ends), ...series.flatMap(({ points }) => points.map(([, v]) => v))];
+  const yTicks = ticks(heights.reduce((a, b) => Math.min(a, b)), heights.reduce((a, b) => Math.max(a, b)), 4);
+  const x = scale(steps[0], steps.at(-1), MARGIN.left, width - MARGIN.right);
+  const y = scale(yTicks[0], yTicks.at(-1), HEIGHT - MARGIN.bottom, MARGIN.top);
+  const xTicks = ticks(steps[0], steps.at(-1), 5).filter((t) => Number.isInteger(t) && t >= steps[0] && t <= steps.at(-1));
+  const path = (points) => `M${points.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join("L")}`;
+  const outline = (band) => [...band.map(([step, low]) => [step, low]), ...band.map(([step, , high]) => [step, high]).reverse()];
+
+  const marks = series.map(({ points }, i) =>
+    svg("g", { style: colour(i) },
+      bands[i].length > 0 && svg("path", { class: stacked ? "area" : "spread", d: `${path(outline(bands[i]))}Z` }),
+      !stacked && svg("path", { class: "line", d: path(points) }),
+      !stacked && points.length <= 16 && points.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.5 })),
+    ),
+  );
+  const cursor = svg("line", { class: "cursor", y1: MARGIN.top, y2: HEIGHT - MARGIN.bottom });
+  const stepAt = ({ clientX, currentTarget }) => {
+    const distance = (step) => Math.abs(x(step) - clientX + currentTarget.getBoundingClientRect().left);
+    return steps.reduce((best, step) => (distance(step) < distance(best) ? step : best));
+  };
+  const onpointermove = (event) => {
+    const step = stepAt(event);
+    cursor.setAttribute("transform", `translate(${x(step)})`);
+    showValues(step);
+  };
+  return svg("svg", { width, height: HEIGHT, onpointermove, onpointerleave: () => showValues(), onclick: (event) => open(stepAt(event)) },
+    yTicks.map((t) => [
+      svg("line", { class: "grid", x1: MARGIN.left, x2: width - MARGIN.right, y1: y(t), y2: y(t) }),
+      svg("text", { x: MARGIN.left - 6, y: y(t) + 4, "text-anchor": "end" }, number(t, 4)),
+    ]),
+    xTicks.map((t) => svg("text", { x: x(t), y: HEIGHT - 5, "text-anchor": "middle" }, t)),
+    marks,
+    cursor,
+  );
+}
+
+// A band is a list of [step, low, high].
+function stack(series, steps) {
+  const tops = steps.map(() => 0);
+  return series.map(({ points }) => {
+    const values = new Map(points);
+    return steps.map((step, i) => [step, tops[i], (tops[i] += values.get(step) ?? 0)]);
+  });
+}
+
+function spreadBand({ points, spread }) {
+  return points.filter(([step]) => spread?.has(step)).map(([step, v]) => [step, v - spread.get(step), v + spread.get(step)]);
+}
+
+export function scale(low, high, from, to) {
+  return (value) => from + (to - from) * (high > low ? (value - low) / (high - low) : 0.5);
+}
+
+// About `wanted` round numbers that span low to high.
+function ticks(low, high, wanted) {
+  if (high - low <= 1e-9 * Math.abs(high)) [low, high] = [Math.min(low, 0), Math.max(high, 0) || (low ? 0 : 1)];
+  const rough = (high - low) / wanted;
+  const power = 10 ** Math.floor(Math.log10(rough));
+  const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.8);
+  const [first, last] = [Math.floor(low / gap), Math.ceil(high / gap)];
+  return Array.from({ length: last - first + 1 }, (_, i) => (first + i) * gap);
+}
