@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import PurePath
-from typing import Any, Self
+from typing import Self
 
 import anyio
 
@@ -74,24 +74,21 @@ class VllmEngine(Engine):
         await self._stack.aclose()
 
     async def generate(self, request: Request) -> Generation:
-        member = await self._pool.choose(request.group_id or request.rollout_id)
-        sampling, updates_before = _fitted(request, member), self._updates.count
-        model, version = self._served_as(request.policy, member)
-        member.in_flight += 1
-        try:
-            generation = await member.complete(
-                model, request.token_ids, sampling, request.seed, version
-            )
-        except ServerError:
-            if self._updates.count == updates_before:
-                member.suspect()
-                raise
-        finally:
-            member.in_flight -= 1
-        if self._updates.count != updates_before:
-            # It may have reached the server before the pause or after: its version is unknown.
-            return Generation([], [], "abort", [])
-        return self._checked(generation, sampling, member)
+        """One try, unless it was our own weight update that left it with nothing."""
+        while True:
+            member = await self._pool.choose(request.group_id or request.rollout_id)
+            updates_before = self._updates.count
+            try:
+                generation = await self._complete(request, member)
+            except ServerError:
+                if self._pool.is_open and self._updates.count == updates_before:
+                    member.suspect()
+                    raise
+                continue
+            # A reply that outlasts an update may have been sampled before it or after it.
+            known_version = self._updates.count == updates_before
+            if known_version and (generation.token_ids or self._pool.is_open):
+                return generation
 
     def gives_logprobs(self, sampling: Sampling) -> bool:
         return all(mode.suits(sampling) for mode in self._modes.values())
@@ -102,7 +99,7 @@ class VllmEngine(Engine):
 
     async def verify(self, policy: str, score: Scorer) -> None:
         check_trainable(self._config, self._policies, self._pool.up)
-        tokenizer = await in_thread(_tokenizer, self._model)
+        tokenizer = await in_thread(probes.load_tokenizer, self._model)
         tempered = Sampling(temperature=self._config.sampling.temperature or 1)
         temperature = tempered.temperature if self.gives_logprobs(tempered) else 1.0
         for member in self._pool.up:
@@ -120,6 +117,16 @@ class VllmEngine(Engine):
             await self._pool.each(lambda member: member.post("/sleep?level=1"))
             yield
             await self._pool.each(lambda member: member.post("/wake_up"))
+
+    async def _complete(self, request: Request, member: Member) -> Generation:
+        sampling = _fitted(request, member)
+        model, version = self._served_as(request.policy, member)
+        member.in_flight += 1
+        try:
+            reply = await member.complete(model, request.token_ids, sampling, request.seed, version)
+        finally:
+            member.in_flight -= 1
+        return self._checked(reply, sampling, member)
 
     def _served_as(self, policy: str, member: Member) -> tuple[str, int]:
         """The model to ask for, and its version. An adapter starts as the bare base."""
@@ -201,9 +208,3 @@ def _vocabulary_size(model: str) -> int:
     from transformers import AutoConfig
 
     return int(AutoConfig.from_pretrained(model).get_text_config().vocab_size)
-
-
-def _tokenizer(model: str) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(model)

@@ -73,7 +73,7 @@ class ServerProcess:
         with listen(host) as reserved:
             port = reserved.getsockname()[1]
         self.url = f"http://{host}:{port}"
-        command = [*_program(engine_of(policies)), *serve_arguments(config, policies, device)]
+        command = serve_command(config, policies, device)
         self._log = config.out / "vllm" / f"{next(iter(policies))}-{index}.log"
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("wb") as log:
@@ -128,7 +128,7 @@ def launch_here(
         yield servers
 
 
-def serve_arguments(
+def serve_command(
     config: Config, policies: Mapping[str, PolicyConfig], device: Device
 ) -> list[str]:
     engine, sampling = engine_of(policies), config.sampling
@@ -152,7 +152,7 @@ def serve_arguments(
     if device.accelerator and engine.share_devices:
         memory = _SHARED_MEMORY / len(config.bases())
         arguments += ["--enable-sleep-mode", "--gpu-memory-utilization", f"{memory:.2f}"]
-    return [*arguments, *engine.args]
+    return [*_program(engine), *arguments, *engine.args]
 
 
 def serve_environment(device: Device, inherited: Mapping[str, str]) -> dict[str, str]:

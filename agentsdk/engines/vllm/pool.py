@@ -61,6 +61,10 @@ class Pool:
     def answering(self) -> list[Member]:
         return [member for member in self.members if member.answers]
 
+    @property
+    def is_open(self) -> bool:
+        return self._open.is_set()
+
     def problems(self) -> str:
         return " ".join(f"{m.url}: {m.problem}" for m in self.members if not m.up)
 
@@ -82,7 +86,7 @@ class Pool:
         while True:
             if self._fatal:
                 raise RunError(self._fatal)
-            if not self._open.is_set():
+            if not self.is_open:
                 await self._open.wait()
             elif (member := self._home(group)) is None:
                 await self._wait_for_a_server()

@@ -1,12 +1,39 @@
 """What a run needs of a server that somebody else started."""
 
+import asyncio
 from collections.abc import Mapping, Sequence
 
 from agentsdk.config import Config, PolicyConfig
 from agentsdk.devices import HOST
+from agentsdk.engines.vllm import probes
 from agentsdk.engines.vllm.launch import EXTENSION, EXTENSION_FOLDER, engine_of
 from agentsdk.engines.vllm.server import Server
-from agentsdk.errors import ConfigError
+from agentsdk.errors import ConfigError, EngineError
+
+_PROBE_SECONDS = 60
+
+
+async def describe_server(config: Config, policies: Mapping[str, PolicyConfig], url: str) -> str:
+    """Raise what a run would, and otherwise say what the server can do. It changes nothing."""
+    server = Server(url)
+    try:
+        await server.identify()
+        check_context(policies, server)
+        tokenizer = probes.load_tokenizer(next(iter(policies.values())).model)
+        await probes.check_tokenizer(server, tokenizer)
+        async with asyncio.timeout(_PROBE_SECONDS):
+            suits = (await probes.measure_mode(server)).suits(config.sampling)
+    except TimeoutError:
+        raise EngineError(f"{url} samples nothing. It may be paused or asleep.") from None
+    finally:
+        await server.disconnect()
+    try:
+        check_trainable(config, policies, [server])
+        training = "It can be trained on."
+    except ConfigError as error:
+        training = f"For `rollout` and `eval` only: {error}"
+    logprobs = "suit" if suits else "do not suit, and so go unused under,"
+    return f"It serves {server.card.id}, and its logprobs {logprobs} these settings. {training}"
 
 
 def check_context(policies: Mapping[str, PolicyConfig], server: Server) -> None:
