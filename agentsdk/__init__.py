@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from agentsdk.records import Baseline, Reply, Rollout, Sample, ToolCall, Turn
     from agentsdk.starter import init
     from agentsdk.store import read_metrics, read_rollouts
+    from agentsdk.tools.loading import open_tools
+    from agentsdk.tools.mcp import mcp_tools
     from agentsdk.tools.tool import Tool, ToolResult
 
 # Each name is imported when it is first used, so that `import agentsdk` costs next to nothing.
@@ -36,6 +38,8 @@ _MODULES = {
     "records": ("Baseline", "Reply", "Rollout", "Sample", "ToolCall", "Turn"),
     "starter": ("init",),
     "store": ("read_metrics", "read_rollouts"),
+    "tools.loading": ("open_tools",),
+    "tools.mcp": ("mcp_tools",),
     "tools.tool": ("Tool", "ToolResult"),
 }
 
@@ -64,6 +68,8 @@ __all__ = [
     "init",
     "load_config",
     "load_rows",
+    "mcp_tools",
+    "open_tools",
     "parse_generation",
     "read_metrics",
     "read_rollouts",

@@ -19,7 +19,7 @@ class DataError(AgentSDKError):
 
 
 class EngineError(AgentSDKError):
-    """One call to an engine failed. It is tried again if `retryable`; then its rollout fails."""
+    """One call to a server failed. It is tried again if `retryable`; then its rollout fails."""
 
     def __init__(self, message: str, retryable: bool = True) -> None:
         super().__init__(message)

@@ -17,6 +17,7 @@ from pydantic_core import to_jsonable_python
 from agentsdk.config.tools import ToolsConfig
 from agentsdk.errors import AgentSDKError, ConfigError, did_you_mean
 from agentsdk.grading import finite_number
+from agentsdk.limits import TOOL_RESULT
 from agentsdk.records import ToolCall
 from agentsdk.threads import call_off_loop, gather
 
@@ -115,12 +116,15 @@ def _as_result(result: Any, tool: str) -> ToolResult:
     result = result if isinstance(result, ToolResult) else ToolResult(result)
     if result.reward is not None:
         result = replace(result, reward=finite_number(result.reward, f"The reward of {tool}"))
-    if isinstance(result.text, str):
-        return result
     try:
+        TOOL_RESULT.check(result.text)
+        if isinstance(result.text, str):
+            return result
         text = json.dumps(to_jsonable_python(result.text, fallback=str), ensure_ascii=False)
     except (ValueError, RecursionError) as error:
-        return _failure(f"the result of {tool} cannot be written as JSON: {error}")
+        return replace(
+            _failure(f"{tool} gave what cannot be shown: {error}."), reward=result.reward
+        )
     return replace(result, text=text)
 
 

@@ -1,0 +1,40 @@
+"""Debaters who read each other and answer again."""
+
+import asyncio
+from statistics import fmean
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from agentsdk import Agent, register
+
+REBUT = """The others say:
+
+{others}
+
+Weigh their reasons against yours, and answer again."""
+
+
+@register("debate")
+class Debate(Agent):
+    """Debaters answer, read each other and answer again; each is graded on its last word."""
+
+    class Options(BaseModel):
+        debaters: int = Field(2, ge=2)
+        rounds: int = Field(2, ge=1)
+        rebut_prompt: str = REBUT
+
+    async def run(
+        self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any
+    ) -> float:
+        chats = [self.chat("debater", raw_prompt) for _ in range(self.options.debaters)]
+        replies = await asyncio.gather(*(chat.reply(sampling_params) for chat in chats))
+        for _ in range(self.options.rounds - 1):
+            for place, chat in enumerate(chats):
+                others = "\n\n".join(r.text for other, r in enumerate(replies) if other != place)
+                chat.add("user", self.options.rebut_prompt.format(others=others))
+            replies = await asyncio.gather(*(chat.reply(sampling_params) for chat in chats))
+        grades = await asyncio.gather(*map(self.grade, replies))
+        for chat, grade in zip(chats, grades, strict=True):
+            chat.reward(grade)
+        return fmean(grades)

@@ -1,0 +1,47 @@
+"""An agent that hands sub-tasks to sub-agents."""
+
+import asyncio
+import re
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from agentsdk import Agent, register
+
+PLAN = """{problem}
+
+List at most {tasks} sub-tasks, each whole in itself, on lines that start with "- "."""
+
+CONCLUDE = """{results}
+
+Now give the final answer."""
+
+
+class Worker(Agent):
+    """Does one sub-task. It returns no reward, so its chat inherits the team's."""
+
+    async def run(self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any) -> None:
+        await self.chat("worker", raw_prompt).reply(sampling_params)
+
+
+@register("planner")
+class Planner(Agent):
+    """Lists sub-tasks, has a sub-agent do each, and concludes from their results."""
+
+    class Options(BaseModel):
+        tasks: int = Field(3, ge=1)
+        worker: str = "agentsdk_agents.planner:Worker"
+
+    async def run(self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any) -> Any:
+        request = PLAN.format(problem=raw_prompt[-1]["content"], tasks=self.options.tasks)
+        planner = self.chat("planner", [*raw_prompt[:-1], {"role": "user", "content": request}])
+        plan = await planner.reply(sampling_params)
+
+        tasks = re.findall(r"^ *- +(\S.*)", plan.text, re.MULTILINE)[: self.options.tasks]
+        done = await asyncio.gather(*(self.call(self.options.worker, raw_prompt=t) for t in tasks))
+        self.log(tasks=len(tasks))
+
+        answers = [result.reply.text if result.reply else "" for result in done]
+        results = "\n\n".join(f"{t}\nResult: {a}" for t, a in zip(tasks, answers, strict=True))
+        planner.add("user", CONCLUDE.format(results=results).strip())
+        return await self.grade(await planner.reply(sampling_params))

@@ -1,0 +1,40 @@
+"""An agent that calls tools until it has an answer."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from agentsdk import Agent, Tool, mcp_tools, open_tools, register
+
+
+@register("tool_agent")
+class ToolAgent(Agent):
+    """Replies and runs tools by turns; its last reply is graded."""
+
+    class Options(BaseModel):
+        tools: list[str] = []  # functions or classes, as file.py:Name or module:Name
+        mcp_servers: list[str] = []  # URLs, or commands that speak over stdio
+        max_turns: int = Field(8, ge=1)
+
+    @classmethod
+    @asynccontextmanager
+    async def lifespan(cls, options: Options) -> AsyncIterator[list[Tool]]:
+        async with AsyncExitStack() as stack:
+            servers = [await stack.enter_async_context(mcp_tools(s)) for s in options.mcp_servers]
+            yield [tool for tools in servers for tool in tools]
+
+    async def run(
+        self,
+        sampling_params: dict[str, Any],
+        *,
+        raw_prompt: Any,
+        extra_info: Any = None,
+        **fields: Any,
+    ) -> Any:
+        tools_kwargs = (extra_info or {}).get("tools_kwargs")
+        async with open_tools([*self.options.tools, *self.shared], tools_kwargs) as tools:
+            chat = self.chat("assistant", raw_prompt, tools=tools)
+            reply = await chat.reply_with_tools(sampling_params, max_turns=self.options.max_turns)
+        return await self.grade(reply)
