@@ -1,0 +1,8 @@
+"""The slow imports, done once for all ranks."""
+
+from transformers import Qwen2ForCausalLM, Qwen3ForCausalLM
+
+from agentsdk_trainers.backends.megatron import MegatronBackend
+from tests.megatron import test_ranks
+
+__all__ = ["MegatronBackend", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "test_ranks"]

@@ -1,0 +1,170 @@
+"""One rank of the Megatron back end. All ranks make each call at once."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel.random import initialize_rng_tracker
+from torch import Tensor, nn
+from transformers import AutoConfig
+
+from agentsdk.config import Config, PolicyConfig
+from agentsdk.devices import HOST, find_device
+from agentsdk.engines.base import Weights
+from agentsdk_trainers.backends.base import Loss, Scores
+from agentsdk_trainers.backends.local import _Weights
+from agentsdk_trainers.backends.megatron import transfer
+from agentsdk_trainers.backends.megatron.layout import Piece
+from agentsdk_trainers.backends.megatron.model import TreeModel
+from agentsdk_trainers.backends.megatron.optimizer import MOMENTS, ShardedAdamW
+from agentsdk_trainers.backends.megatron.support import check_supported
+from agentsdk_trainers.pack import Pack
+
+T = TypeVar("T")
+
+
+class MegatronBackend:
+    """Trains the one policy of a base. torch.distributed's default group is already up."""
+
+    model = None
+    shares_prefixes = True
+
+    def __init__(self, config: Config, policies: Mapping[str, PolicyConfig]) -> None:
+        check_supported(config, policies)
+        ((self._name, self._policy),) = policies.items()
+        self._trainer, self._device = config.trainer, find_device(config.trainer.device)
+        self._start_megatron()
+        self.data_rank: int = parallel_state.get_data_parallel_rank()
+        self.data_size: int = parallel_state.get_data_parallel_world_size()
+        self._model = self._build()
+        self._optimizer = ShardedAdamW(self._model, config.optim)
+        # Into the float32 weights, which would otherwise start from their bfloat16 rounding.
+        transfer.read_pretrained(self._optimizer.pieces(), self._policy.model)
+        self._optimizer.update_model()
+
+    @torch.no_grad()
+    def score(
+        self, policy: str, packs: Sequence[Pack], *, reference: bool = False, entropy: bool = False
+    ) -> list[Scores]:
+        model = self._reference if reference else self._model
+
+        def finish(pack: Pack, hidden: Tensor) -> tuple[Tensor, Scores]:
+            scores = model.scores(pack, hidden, entropy)[:2]
+            return hidden, Scores(*(s.to(HOST.type).numpy() for s in scores if s is not None))
+
+        result = [_run_schedule(model, packs, finish)]
+        dist.broadcast_object_list(
+            result,
+            src=parallel_state.get_pipeline_model_parallel_last_rank(),
+            group=parallel_state.get_pipeline_model_parallel_group(),
+        )
+        return result[0]
+
+    def update(self, policy: str, packs: Sequence[Pack], loss: Loss, lr: float) -> dict[str, float]:
+        def finish(pack: Pack, hidden: Tensor) -> tuple[Tensor, dict[str, float]]:
+            logprobs, entropy, _ = self._model.scores(pack, hidden, loss.needs_entropy)
+            # A pack that trains nothing still goes backward, to keep the ranks in step.
+            return loss(pack, logprobs, entropy) if len(logprobs) else (logprobs.sum(), {})
+
+        if not packs:
+            return {"grad_norm": 0.0}
+        self._optimizer.zero_grad()
+        metrics = _run_schedule(self._optimizer.replica, packs, finish)
+        return _total(metrics) | {"grad_norm": self._optimizer.step(lr)}
+
+    def weights(self, policy: str) -> Weights:
+        pieces = list(self._optimizer.pieces(copies=False))
+        return _Weights(lambda: transfer.gather(pieces, self._model.layout.shapes, self._device))
+
+    def save(self, folder: Path) -> None:
+        transfer.save_pieces(self._state(copies=False), folder)
+
+    def load(self, folder: Path) -> None:
+        transfer.load_pieces(self._state(copies=True), folder)
+        self._optimizer.update_model()
+
+    def close(self) -> None:
+        parallel_state.destroy_model_parallel()
+
+    def _start_megatron(self) -> None:
+        if self._device.accelerator:
+            self._device.answer_to_cuda()
+        else:
+            from agentsdk_trainers.backends.megatron.cpu import adapt_megatron
+
+            adapt_megatron()
+        parallel_state.initialize_model_parallel(
+            self._trainer.tensor_parallel,
+            self._trainer.pipeline_parallel,
+            create_gloo_process_groups=False,
+        )
+        # Nothing here draws a random number, and this tracker does nothing.
+        initialize_rng_tracker(inference_rng_tracker=True)
+
+    def _build(self) -> TreeModel:
+        architecture = AutoConfig.from_pretrained(self._policy.model)
+        return TreeModel(architecture, self._trainer, self._device)
+
+    @functools.cached_property
+    def _reference(self) -> TreeModel:
+        model = self._build()
+        transfer.read_pretrained(model.pieces(), self._policy.model)
+        return model
+
+    def _state(self, copies: bool) -> Iterator[Piece]:
+        """Under the keys that every back end uses."""
+        for moment in (None, *MOMENTS):
+            for piece in self._optimizer.pieces(moment, copies=copies):
+                key = ".".join(filter(None, [self._name, piece.name, moment]))
+                yield dataclasses.replace(piece, name=key)
+        scalar = torch.Size()
+        for name in self._model.layout.shapes:
+            yield Piece(f"{self._name}.{name}.step", scalar, scalar, self._optimizer.steps)
+
+
+def _run_schedule(
+    model: nn.Module, packs: Sequence[Pack], finish: Callable[[Pack, Tensor], tuple[Tensor, T]]
+) -> list[T]:
+    """Each pack is a micro-batch. On the last stage, `finish` gives its loss and its result."""
+
+    def forward_step(remaining: Iterator[Pack], stage: nn.Module) -> tuple[Tensor, object]:
+        pack = next(remaining)
+
+        def last_stage(hidden: Tensor) -> tuple[Tensor, int, T]:
+            loss, result = finish(pack, hidden)
+            return loss, 0, result  # Megatron divides by the count of tokens, unless it is 0.
+
+        return stage(pack), last_stage
+
+    if not packs:
+        return []
+    results: list[T] = get_forward_backward_func()(
+        forward_step_func=forward_step,
+        data_iterator=iter(packs),
+        model=model,
+        num_microbatches=len(packs),
+        seq_length=0,  # Stages tell each other the length of each pack.
+        micro_batch_size=1,
+        forward_only=not torch.is_grad_enabled(),
+    )
+    return results
+
+
+def _total(metrics: list[dict[str, float]]) -> dict[str, float]:
+    """Sums over all packs. The tensor-parallel ranks of a last stage all have the same ones."""
+    everyone: list[Any] = [None] * dist.get_world_size()
+    counted = parallel_state.get_tensor_model_parallel_rank() == 0
+    dist.all_gather_object(everyone, metrics if counted else [])
+    totals: dict[str, float] = defaultdict(float)
+    for of_rank in everyone:
+        for of_pack in of_rank:
+            for name, value in of_pack.items():
+                totals[name] += value
+    return dict(totals)

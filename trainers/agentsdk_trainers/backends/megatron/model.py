@@ -1,0 +1,191 @@
+"""Megatron-Core's GPTModel, set up as a Llama or a Qwen that runs prefix trees."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core import parallel_state
+from megatron.core.distributed import finalize_model_grads
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.tensor_parallel import (
+    gather_from_sequence_parallel_region,
+    gather_from_tensor_model_parallel_region,
+)
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from agentsdk.config.trainer import TrainerConfig
+from agentsdk.devices import Device
+from agentsdk_trainers.attention import Attention, tree_attention
+from agentsdk_trainers.backends.megatron.layout import Layout, Piece
+from agentsdk_trainers.logprobs import TokenScores, chunk_rows, token_scores
+from agentsdk_trainers.pack import Ints, Pack
+
+
+class TreeModel(GPTModel):  # type: ignore[misc]
+    """This rank's part of the model, with weights still to be loaded."""
+
+    def __init__(self, architecture: Any, trainer: TrainerConfig, device: Device) -> None:
+        rotary = LlamaRotaryEmbedding(architecture)
+        config = _transformer_config(architecture, trainer, device, rotary)
+        super().__init__(
+            config,
+            _block_spec(config),
+            vocab_size=architecture.vocab_size + -architecture.vocab_size % trainer.tensor_parallel,
+            max_sequence_length=architecture.max_position_embeddings,
+            pre_process=parallel_state.is_pipeline_first_stage(),
+            post_process=parallel_state.is_pipeline_last_stage(),
+            share_embeddings_and_output_weights=architecture.tie_word_embeddings,
+            position_embedding_type="none",
+        )
+        self.to(device.type)
+        self._device = device
+        self._vocabulary: int = architecture.vocab_size
+        self._frequencies = rotary.inv_freq.repeat(2).to(device.type)
+        first_layer = self.decoder.layers[0].layer_number - 1
+        self.layout = Layout(architecture, self.tp_group.rank(), first_layer)
+        if trainer.activation_checkpointing:
+            for layer in self.decoder.layers:
+                layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def pieces(self) -> list[Piece]:
+        return [
+            piece
+            for name, weight in self.named_parameters()
+            for piece in self.layout.pieces(name, weight.shape, weight.detach().view(-1), 0)
+        ]
+
+    def forward(self, pack: Pack) -> Tensor:
+        """This stage's hidden states, [nodes / tensor_parallel, 1, hidden size]."""
+        pack = _padded(pack, self.tp_group.size())
+        tokens, positions = self._tensor(pack.tokens), self._tensor(pack.positions)
+        hidden: Tensor = self.decoder(
+            hidden_states=self.embedding(tokens[None], None) if self.pre_process else None,
+            attention_mask=None,
+            # Megatron's own rotary table ignores position ids, and would count along the pack.
+            rotary_pos_emb=positions.view(-1, 1, 1, 1) * self._frequencies,
+            # The one argument that reaches each layer's attention untouched.
+            attention_bias=tree_attention(pack, self._device),
+        )
+        return hidden
+
+    def scores(self, pack: Pack, hidden: Tensor, entropy: bool) -> TokenScores:
+        """On the last stage. Each rank scores its own slice of the vocabulary."""
+        weight = self.output_layer.weight
+        weight = self.shared_embedding_or_output_weight() if weight is None else weight
+        owners, targets = np.divmod(pack.targets, len(weight))
+        rank = self.tp_group.rank()
+        unpadded = weight[: self._vocabulary - rank * len(weight)]
+        scores = token_scores(
+            functools.partial(nn.functional.linear, weight=unpadded),
+            gather_from_sequence_parallel_region(hidden).squeeze(1),
+            dataclasses.replace(pack, targets=np.where(owners == rank, targets, 0)),
+            rows=chunk_rows(len(weight), self._device),
+            entropy=entropy,
+        )
+        return _joined(scores, self._tensor(owners)) if len(owners) else scores
+
+    def _tensor(self, values: Ints) -> Tensor:
+        return torch.tensor(values, device=self._device.type)
+
+
+def _joined(own: TokenScores, owners: Tensor) -> TokenScores:
+    """Scores over the whole vocabulary: ranks exchange three numbers a token, and no logits."""
+    stacked = torch.stack([score for score in own if score is not None])
+    logprobs, *entropies, logsumexp = gather_from_tensor_model_parallel_region(stacked[..., None])
+    log_shares = logsumexp.log_softmax(-1)  # The probability of each rank's slice.
+    return TokenScores(
+        (logprobs + log_shares).gather(1, owners[:, None]).squeeze(1),
+        (log_shares.exp() * (entropies[0] - log_shares)).sum(-1) if entropies else None,
+        logsumexp.logsumexp(-1),
+    )
+
+
+class _TreeAttention(nn.Module):
+    def __init__(self, softmax_scale: float, **_: object) -> None:
+        super().__init__()
+        self._scale = softmax_scale
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, *_: object, **named: Attention
+    ) -> Tensor:
+        """Megatron's tensors are [nodes, 1, heads, head size]."""
+        query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
+        output = named["attention_bias"](query, key, value, self._scale)
+        return output.permute(2, 0, 1, 3).flatten(2)
+
+
+class _Norm(nn.RMSNorm):
+    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(hidden_size, eps, dtype=config.params_dtype)
+        # A tensor-parallel rank sees only some tokens. Megatron sums the gradients so marked.
+        vars(self.weight)["sequence_parallel"] = config.sequence_parallel
+
+
+def _block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
+    spec = get_gpt_layer_local_spec()
+    layer, attention = spec.submodules, spec.submodules.self_attention.submodules
+    layer.input_layernorm = layer.pre_mlp_layernorm = _Norm
+    attention.q_layernorm = attention.k_layernorm = _Norm if config.qk_layernorm else None
+    attention.core_attention = _TreeAttention
+    layers = config.num_layers // config.pipeline_model_parallel_size
+    return TransformerBlockSubmodules(layer_specs=[spec] * layers, layer_norm=_Norm)
+
+
+def _transformer_config(
+    architecture: Any, trainer: TrainerConfig, device: Device, rotary: Any
+) -> TransformerConfig:
+    dtype, head_size = device.dtype(trainer.dtype), 2 * len(rotary.inv_freq)
+    return TransformerConfig(
+        num_layers=architecture.num_hidden_layers,
+        hidden_size=architecture.hidden_size,
+        ffn_hidden_size=architecture.intermediate_size,
+        num_attention_heads=architecture.num_attention_heads,
+        num_query_groups=architecture.num_key_value_heads,
+        kv_channels=head_size,
+        # YaRN scales queries and keys alike.
+        softmax_scale=rotary.attention_scaling**2 * head_size**-0.5,
+        normalization="RMSNorm",
+        layernorm_epsilon=architecture.rms_norm_eps,
+        qk_layernorm=architecture.model_type == "qwen3",
+        add_qkv_bias=architecture.model_type == "qwen2",
+        add_bias_linear=False,
+        gated_linear_unit=True,
+        activation_func=nn.functional.silu,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        # Skipping initialization would also skip marking the weights as tensor-parallel, and the
+        # gradient norm would then count one rank's slice alone.
+        init_method=nn.init.zeros_,
+        output_layer_init_method=nn.init.zeros_,
+        embedding_init_method=nn.init.zeros_,
+        bf16=dtype == torch.bfloat16,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        tensor_model_parallel_size=trainer.tensor_parallel,
+        sequence_parallel=trainer.tensor_parallel > 1,
+        pipeline_model_parallel_size=trainer.pipeline_parallel,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",  # The default refuses variable lengths.
+        # Add the gradients of packs and ranks, where Megatron would average them.
+        calculate_per_token_loss=True,
+        finalize_model_grads_func=finalize_model_grads,
+    )
+
+
+def _padded(pack: Pack, multiple: int) -> Pack:
+    """Sequence parallelism splits the nodes evenly. The added ones are roots that nothing sees."""
+    size, extra = len(pack.tokens), -len(pack.tokens) % multiple
+    return dataclasses.replace(
+        pack,
+        tokens=np.pad(pack.tokens, (0, extra)),
+        parents=np.pad(pack.parents, (0, extra), constant_values=-1),
+        positions=np.pad(pack.positions, (0, extra)),
+        ends=np.concatenate([pack.ends, size + 1 + np.arange(extra)]),
+    )

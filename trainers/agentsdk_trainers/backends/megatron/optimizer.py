@@ -1,0 +1,89 @@
+"""Megatron's distributed optimizer: float32 weights and AdamW, cut between data-parallel ranks."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate
+from megatron.core.transformer.module import param_is_not_shared
+from torch import Tensor
+
+from agentsdk.config.algorithm import OptimConfig
+from agentsdk_trainers.backends.megatron.layout import Piece
+from agentsdk_trainers.backends.megatron.model import TreeModel
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class ShardedAdamW:
+    def __init__(self, model: TreeModel, optim: OptimConfig) -> None:
+        self._model, self._max_grad_norm = model, optim.max_grad_norm
+        sharded = DistributedDataParallelConfig(
+            use_distributed_optimizer=True, grad_reduce_in_fp32=True
+        )
+        self.replica = DistributedDataParallel(model.config, sharded, model)
+        """The model as it must be run for its gradients to arrive here."""
+        settings = OptimizerConfig(
+            lr=optim.lr,
+            adam_beta1=optim.betas[0],
+            adam_beta2=optim.betas[1],
+            weight_decay=optim.weight_decay,
+            bf16=model.config.bf16,
+            params_dtype=model.config.params_dtype,
+            use_distributed_optimizer=True,
+        )
+        # No overrides: by default Megatron would spare norms and biases from weight decay.
+        (self._megatron,) = get_megatron_optimizer(
+            settings, [self.replica], config_overrides={}, use_gloo_process_groups=False
+        ).chained_optimizers
+        self._adam = self._megatron.optimizer
+        self.steps = torch.zeros(())
+        for master in self._megatron.get_parameters():
+            self._adam.state[master] = {key: torch.zeros_like(master) for key in MOMENTS}
+
+    def zero_grad(self) -> None:
+        self.replica.zero_grad_buffer()
+
+    @torch.no_grad()
+    def step(self, lr: float) -> float:
+        """Gives the norm before clipping. Megatron's own `step` applies a non-finite gradient."""
+        self._megatron.prepare_grads()
+        norm: float = self._megatron.get_grad_norm()
+        if math.isfinite(norm):
+            if norm > self._max_grad_norm:
+                gradients = [master.grad for master in self._megatron.get_parameters()]
+                torch._foreach_mul_(gradients, self._max_grad_norm / norm)
+            for group in self._adam.param_groups:
+                # Transformer Engine and Apex count steps by group, torch by weight and in place.
+                group.update(lr=lr, step=int(self.steps))
+                for master in group["params"]:
+                    self._adam.state[master]["step"] = self.steps.clone()
+            self._megatron.step_with_ready_grads()
+            self.steps += 1
+        return norm
+
+    def pieces(self, moment: str | None = None, *, copies: bool = True) -> Iterator[Piece]:
+        """This rank's share of the float32 weights, or of one of their moments.
+
+        Without `copies`, what several ranks hold (norms, tied embeddings) comes from one alone.
+        """
+        for name, weight, master, start in self._shards():
+            first = param_is_not_shared(weight) and param_is_not_tensor_parallel_duplicate(weight)
+            if copies or first:
+                flat = self._adam.state[master][moment] if moment else master.detach()
+                yield from self._model.layout.pieces(name, weight.shape, flat, start)
+
+    @torch.no_grad()
+    def update_model(self) -> None:
+        """After the float32 weights were loaded: cast them, and gather each replica's."""
+        self._megatron._copy_main_params_to_model_params()
+        self.replica.start_param_sync()
+
+    def _shards(self) -> Iterator[tuple[str, Tensor, Tensor, int]]:
+        for name, weight in self._model.named_parameters():
+            if weight in self._megatron.model_param_group_index_map:
+                group, place = self._megatron.model_param_group_index_map[weight]
+                start = self._megatron._get_model_param_range_map(weight)["param"].start
+                yield name, weight, self._adam.param_groups[group]["params"][place], start

@@ -1,0 +1,61 @@
+"""What the Megatron back end can train. The driver asks this before it starts any rank."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from transformers import AutoConfig
+
+from agentsdk.config import Config, PolicyConfig
+from agentsdk.config.trainer import TrainerConfig
+from agentsdk.errors import ConfigError
+
+_FAMILIES = ("llama", "qwen2", "qwen3")
+# The other kinds change their frequencies with the length of the input.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+def check_supported(config: Config, policies: Mapping[str, PolicyConfig]) -> None:
+    """Raise `ConfigError` unless Megatron can train these policies in this layout."""
+    for name, policy in policies.items():
+        if policy.lora:
+            raise ConfigError(
+                f"The policy {name!r} has `lora`, and the Megatron back end trains no adapters. "
+                'Use trainer.backend = "fsdp".'
+            )
+        try:
+            architecture = AutoConfig.from_pretrained(policy.model)
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"The model {policy.model!r} cannot be loaded: {error}") from error
+        if obstacle := next(_obstacles(architecture), None):
+            raise ConfigError(
+                f"The Megatron back end cannot train {policy.model}: {obstacle}. "
+                'Use trainer.backend = "fsdp".'
+            )
+        _check_sizes(config.trainer, architecture, policy.model)
+
+
+def _obstacles(architecture: Any) -> Iterator[str]:
+    if architecture.model_type not in _FAMILIES:
+        yield f"its family is {architecture.model_type}, not one of {', '.join(_FAMILIES)}"
+    if "sliding_attention" in (getattr(architecture, "layer_types", None) or ()):
+        yield "it has layers with a sliding window"
+    if (rope_type := architecture.rope_parameters["rope_type"]) not in _ROPE_TYPES:
+        yield f"its rope_type is {rope_type}, not one of {', '.join(_ROPE_TYPES)}"
+    if architecture.hidden_act != "silu":
+        yield f"its hidden_act is {architecture.hidden_act}, not silu"
+    for key in ("attention_bias", "mlp_bias", "quantization_config"):
+        if getattr(architecture, key, None):
+            yield f"its config sets {key}"
+
+
+def _check_sizes(trainer: TrainerConfig, architecture: Any, model: str) -> None:
+    for key, size_key in (
+        ("tensor_parallel", "num_key_value_heads"),
+        ("tensor_parallel", "intermediate_size"),
+        ("pipeline_parallel", "num_hidden_layers"),
+    ):
+        ranks, size = getattr(trainer, key), getattr(architecture, size_key)
+        if size % ranks:
+            raise ConfigError(
+                f"trainer.{key} = {ranks} does not divide {size_key} = {size} of {model}."
+            )

@@ -1,0 +1,133 @@
+"""Pieces in from a model's safetensors, out as whole tensors, and to and from a checkpoint."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import (
+    LoadPlan,
+    SavePlan,
+    TensorWriteData,
+    WriteItem,
+    WriteItemType,
+)
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from agentsdk.devices import Device
+from agentsdk.engines.base import NamedTensors
+from agentsdk.errors import ConfigError
+from agentsdk_trainers.backends.megatron.layout import Piece
+from agentsdk_trainers.backends.saving import load_tensors, save_tensors
+
+
+def read_pretrained(pieces: Iterable[Piece], model: str) -> None:
+    """Fill the pieces from the model's files, reading nothing else."""
+    try:
+        with ExitStack() as stack:
+            files = [stack.enter_context(safe_open(path, "pt")) for path in _weight_files(model)]
+            stored = {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
+            for piece in pieces:
+                found = stored[piece.name].get_shape() if piece.name in stored else None
+                _check_shape(piece, found)
+                piece.values.copy_(stored[piece.name][piece.slices])
+    except (OSError, ValueError, SafetensorError) as error:
+        raise ConfigError(f"The model {model!r} cannot be loaded: {error}") from error
+
+
+def _weight_files(model: str) -> list[Path]:
+    folder = Path(model)
+    if not folder.is_dir():
+        folder = Path(snapshot_download(model, allow_patterns="model*.safetensors*"))
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists() or not index.exists():
+        return [single]
+    return [folder / name for name in set(json.loads(index.read_text())["weight_map"].values())]
+
+
+def _check_shape(piece: Piece, found: Iterable[int] | None) -> None:
+    if found is None:
+        raise ValueError(f"it lacks {piece.name}")
+    if list(found) != list(piece.whole):
+        raise ValueError(f"{piece.name} has the shape {list(found)}, not {list(piece.whole)}")
+
+
+def gather(
+    pieces: Iterable[Piece], shapes: Mapping[str, torch.Size], device: Device
+) -> NamedTensors:
+    """Collective. One whole tensor at a time, given that no two ranks' pieces overlap."""
+    by_name = defaultdict(list)
+    for piece in pieces:
+        by_name[piece.name].append(piece)
+    for name, shape in shapes.items():
+        whole = torch.zeros(shape, dtype=torch.float32, device=device.type)
+        for piece in by_name[name]:
+            whole[piece.slices] = piece.values
+        dist.all_reduce(whole)
+        yield name, whole
+
+
+def save_pieces(pieces: Iterable[Piece], folder: Path) -> None:
+    """Collective. Each rank writes what it holds, and nothing is gathered."""
+    save_tensors({}, folder, collective=True, planner=_SavePlanner(pieces))
+
+
+def load_pieces(pieces: Iterable[Piece], folder: Path) -> None:
+    load_tensors({}, folder, collective=True, planner=_LoadPlanner(pieces))
+
+
+class _SavePlanner(DefaultSavePlanner):
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._pieces = _indexed(pieces)
+
+    def create_local_plan(self) -> SavePlan:
+        items = []
+        for index, piece in self._pieces.items():
+            data = TensorWriteData(_chunk(piece), TensorProperties(piece.values.dtype), piece.whole)
+            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+        return SavePlan(items)
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        return self._pieces[index].values
+
+
+class _LoadPlanner(DefaultLoadPlanner):
+    def __init__(self, pieces: Iterable[Piece]) -> None:
+        super().__init__(flatten_state_dict=False)
+        self._pieces = _indexed(pieces)
+
+    def create_local_plan(self) -> LoadPlan:
+        assert self.metadata is not None
+        items = []
+        for piece in self._pieces.values():
+            stored = self.metadata.state_dict_metadata.get(piece.name)
+            _check_shape(piece, getattr(stored, "size", None))
+            assert isinstance(stored, TensorStorageMetadata)
+            items += create_read_items_for_chunk_list(piece.name, stored, [_chunk(piece)])
+        return LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self._pieces[index].values
+
+
+def _indexed(pieces: Iterable[Piece]) -> dict[MetadataIndex, Piece]:
+    return {MetadataIndex(piece.name, piece.offsets): piece for piece in pieces}
+
+
+def _chunk(piece: Piece) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(piece.offsets, piece.values.shape)
