@@ -94,6 +94,8 @@ _NPU = Device(
         # A rank and a server share each device, so HCCL needs more than its one default port.
         ("HCCL_HOST_SOCKET_PORT_RANGE", "60000-60050"),
         ("HCCL_NPU_SOCKET_PORT_RANGE", "61000-61050"),
+        ("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
+        ("DISABLE_L2_CACHE", "1"),
         # vllm-ascend cannot update weights that it has put in the NZ layout.
         ("VLLM_ASCEND_ENABLE_NZ", "0"),
     ),

@@ -12,14 +12,18 @@ from agentsdk.errors import import_extra
 if TYPE_CHECKING:
     from agentsdk_trainers.cluster.placement import Placement
 
-__all__ = ["Placement", "open_placement"]
-
 
 def open_placement(config: Config) -> AbstractContextManager["Placement | None"]:
     """Reserve the run's share of a cluster, or give None where all runs in this process."""
     if config.trainer.backend == "local" and not config.rollout.workers:
         return nullcontext()
-    import_extra("ray", "ray")
-    from agentsdk_trainers.cluster.placement import Placement
+    if config.trainer.backend == "megatron":
+        from agentsdk_trainers.backends.megatron import check_supported
 
-    return Placement(config)
+        for policies in config.bases():
+            if any(policy.trained for policy in policies.values()):
+                check_supported(config, policies)
+    import_extra("ray", "ray")
+    from agentsdk_trainers.cluster.placement import place
+
+    return place(config)

@@ -1,0 +1,109 @@
+"""A run's share of a cluster, and what is started in it."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from datetime import datetime
+from functools import partial
+from typing import NoReturn
+
+import anyio
+import ray
+
+from agentsdk.agent import Agent
+from agentsdk.config import Config, PolicyConfig
+from agentsdk.devices import HOST, cluster_device
+from agentsdk.engines.base import Engine
+from agentsdk.engines.vllm import Launcher
+from agentsdk.runner import Runner
+from agentsdk_trainers.cluster.backend import RayBackend
+from agentsdk_trainers.cluster.connection import connect
+from agentsdk_trainers.cluster.driver_code import DriverCode
+from agentsdk_trainers.cluster.layout import Layout, worker_environment
+from agentsdk_trainers.cluster.rank import Rank
+from agentsdk_trainers.cluster.reservation import Reservation, Slot
+from agentsdk_trainers.cluster.runner import RayRunner
+from agentsdk_trainers.cluster.servers import RemoteServer, ServerHost, serving
+
+
+@contextmanager
+def place(config: Config) -> Iterator["Placement"]:
+    cpus = Layout.of(config, HOST).needs(HOST).total()
+    with connect(cpus), ExitStack() as stack:
+        yield Placement(config, stack)
+
+
+class Placement:
+    def __init__(self, config: Config, stack: ExitStack) -> None:
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self.device = device = cluster_device(config.trainer.device, ray.cluster_resources())
+        self.layout = layout = Layout.of(config, device)
+        layout.check(device, nodes)
+        self.device_count = sum(layout.bundles) or 1
+        # Actors must not choose a device type by themselves.
+        trainer = config.trainer.model_copy(update={"device": device.type})
+        # They read no rows either, and rows in memory may be many.
+        data = config.data.model_copy(update={"train": (), "eval": None})
+        self._config = config.model_copy(update={"trainer": trainer, "data": data})
+        self._backends: list[RayBackend] = []
+
+        def reserve(resource: str, bundles: list[int], strategy: str) -> Reservation:
+            environment = worker_environment(config, device, os.environ)
+            return stack.enter_context(Reservation(resource, bundles, strategy, environment))
+
+        if layout.bundles:
+            self.devices = reserve(device.ray_resource, layout.bundles, "PACK")
+            self.slots = self.devices.slots(ask_for_ids=device.accelerator)
+        if layout.rollout_workers:
+            self._cpus = reserve(HOST.ray_resource, [1] * layout.rollout_workers, "SPREAD")
+
+    @property
+    def rank_slots(self) -> list[Slot]:
+        """In order, so that the ranks which split a layer are neighbours on one node."""
+        shared = [slot for bundle in self.layout.trainer for slot in self.slots[bundle]]
+        return sorted(shared)[: self._config.trainer.workers]
+
+    def backend(self, policies: Mapping[str, PolicyConfig]) -> RayBackend:
+        """The ranks of every base take turns on the same devices."""
+        code = DriverCode.collect()
+        ranks = {
+            self.devices.start(Rank, slot.bundle, code, self._config, rank): slot.id
+            for rank, slot in enumerate(self.rank_slots)
+        }
+        self._backends.append(RayBackend(policies, ranks))
+        return self._backends[-1]
+
+    def vllm_launcher(self, policies: Mapping[str, PolicyConfig]) -> Launcher | None:
+        """None where the servers are not this placement's to start."""
+        bundles = self.layout.servers.get(next(iter(policies)))
+        return partial(self._launch, policies, bundles) if bundles else None
+
+    def runner(
+        self,
+        config: Config,
+        engines: Mapping[str, Engine],
+        *,
+        agent: type[Agent] | None = None,
+        started: datetime,
+    ) -> Runner:
+        if not self.layout.rollout_workers:
+            return Runner(config, engines, agent=agent, started=started)
+        return RayRunner(self._config, engines, self._cpus, agent=agent, started=started)
+
+    async def watch(self) -> NoReturn:
+        """Raise when a rank dies, which sampling alone would not notice."""
+        while True:
+            for backend in self._backends:
+                await anyio.to_thread.run_sync(backend.check_alive, abandon_on_cancel=True)
+            await anyio.sleep(1)
+
+    def _launch(
+        self, policies: Mapping[str, PolicyConfig], bundles: list[int]
+    ) -> AbstractContextManager[list[RemoteServer]]:
+        code, here = DriverCode.collect(), ray.get_runtime_context().get_node_id()
+        hosts = []
+        for bundle in bundles:
+            slots = self.slots[bundle]
+            ids, local = [slot.id for slot in slots], slots[0].node == here
+            hosts.append(self.devices.start(ServerHost, bundle, code, self._config, ids, local))
+        return serving(hosts, policies)

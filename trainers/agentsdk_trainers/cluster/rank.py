@@ -1,0 +1,108 @@
+"""The actor that is one trainer rank."""
+
+import os
+import random
+import socket
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import ray
+import safetensors.torch
+import torch
+import torch.distributed as dist
+
+from agentsdk.config import Config, PolicyConfig
+from agentsdk.devices import HOST, find_device
+from agentsdk.engines.base import NamedTensors
+from agentsdk.errors import RunError
+from agentsdk_trainers.cluster.driver_code import DriverCode
+
+_BUCKET_BYTES = 256 * 2**20
+# Ray tells the driver of a dead rank, so this only ends a wait for one that is stuck.
+_COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+class Rank:
+    def __init__(self, code: DriverCode, config: Config, rank: int) -> None:
+        code.install()
+        self._config, self._rank = config, rank
+        self._device = find_device(config.trainer.device)
+
+    def listen(self) -> tuple[str, int]:
+        """Open the store at which the ranks meet, on this node's address alone."""
+        host = ray.util.get_node_ip_address()
+        listener = _listen(host, self._device.reserved_ports(os.environ))
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return host, port
+
+    def join(self, address: tuple[str, int], device_id: str) -> None:
+        device = self._device
+        if device.accelerator:
+            index = device.index(device_id, os.environ)
+            os.environ["LOCAL_RANK"] = str(index)
+            torch.get_device_module(device.type).set_device(index)
+        dist.init_process_group(
+            device.process_group_backend,
+            store=dist.TCPStore(*address),
+            rank=self._rank,
+            world_size=self._config.trainer.workers,
+            timeout=_COLLECTIVE_TIMEOUT,
+        )
+
+    def load_backend(self, policies: Mapping[str, PolicyConfig]) -> tuple[int, bool]:
+        """Gives this rank's data-parallel rank, and whether the model can share prefixes."""
+        self._backend: Any
+        if self._config.trainer.backend == "megatron":
+            from agentsdk_trainers.backends.megatron import MegatronBackend
+
+            self._backend = MegatronBackend(self._config, policies)
+        else:
+            from agentsdk_trainers.backends.fsdp import FsdpBackend
+
+            self._backend = FsdpBackend(self._config, policies)
+        return self._backend.data_rank, self._backend.shares_prefixes
+
+    def call(self, method: str, *args: object, **options: object) -> Any:
+        result = getattr(self._backend, method)(*args, **options)
+        self._free_cache()
+        return result
+
+    def open_weights(self, policy: str) -> None:
+        self._stream: NamedTensors = self._backend.weights(policy).stream()
+
+    def next_bucket(self) -> bytes | None:
+        bucket, size = {}, 0
+        for name, tensor in self._stream:
+            bucket[name] = tensor.detach().to(HOST.type, copy=True).contiguous()
+            if (size := size + tensor.nbytes) >= _BUCKET_BYTES:
+                break
+        return safetensors.torch.save(bucket) if bucket else None
+
+    def consume(self, consumer: Callable[[NamedTensors], object]) -> object:
+        # Not the stream itself, which a consumer that stops early might close.
+        return consumer(item for item in self._stream)
+
+    def close_weights(self) -> None:
+        """Gathering is collective, so every rank goes on to the last tensor."""
+        for _ in self._stream:
+            pass
+        self._free_cache()
+
+    def _free_cache(self) -> None:
+        """A server, or another base's rank, may need this device's memory next."""
+        if self._device.accelerator:
+            torch.get_device_module(self._device.type).empty_cache()
+
+
+def _listen(host: str, reserved: set[int]) -> socket.socket:
+    """Below the ports that the kernel hands out, among which the reserved ones tend to lie."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    for port in random.sample(sorted(set(range(20_000, 32_000)) - reserved), 100):
+        with suppress(OSError):  # taken
+            return socket.create_server((host, port), family=family, backlog=4096)
+    raise RunError(f"No port between 20000 and 32000 could be opened on {host}.")
