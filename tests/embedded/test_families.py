@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from agentsdk.log import warn_once
 from tests.embedded.support import (
     ask,
     assert_true_logprobs,
@@ -36,7 +35,6 @@ ONE_AT_A_TIME = {
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("family", BATCHED | ONE_AT_A_TIME)
 async def test_logprobs_are_those_of_transformers(tiny_model, caplog, family, deterministic):
-    warn_once.cache_clear()
     folder = tiny_model(family, **(BATCHED | ONE_AT_A_TIME)[family])
     requests = branching_requests()
     async with engine_for(folder, engine={"deterministic": deterministic}) as engine:
@@ -50,7 +48,6 @@ async def test_logprobs_are_those_of_transformers(tiny_model, caplog, family, de
 
 
 async def test_the_probe_finds_a_model_that_ignores_positions(tiny_model, caplog):
-    warn_once.cache_clear()
     model = plain_model(tiny_model())
     model.register_forward_pre_hook(
         lambda _, args, inputs: (args, inputs | {"position_ids": None}), with_kwargs=True
@@ -71,7 +68,6 @@ async def test_greedy_replies_take_the_likeliest_token(tiny_model):
 
 @pytest.mark.parametrize("shared", [False, True])
 async def test_bfloat16_is_close_and_leaves_shared_weights_float32(tiny_model, caplog, shared):
-    warn_once.cache_clear()
     model, requests = plain_model(tiny_model()), branching_requests()
     keys = {"trainer": {"dtype": "bfloat16"}}
     async with engine_for(tiny_model(), model if shared else None, **keys) as engine:

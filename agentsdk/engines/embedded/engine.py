@@ -8,18 +8,20 @@ from contextlib import asynccontextmanager
 from typing import Any, Literal, Self, TypeVar
 
 import anyio
-import torch
+import numpy as np
 from torch import nn
 from transformers import AutoTokenizer
 
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Config, PolicyConfig, Sampling
 from agentsdk.devices import find_device
-from agentsdk.engines.base import Engine, Generation, Request, Weights
+from agentsdk.engines.base import Engine, Generation, Request, Scorer, Weights
 from agentsdk.engines.embedded.decoder import Decoder, Job
 from agentsdk.engines.embedded.probe import choose_decoder
 from agentsdk.engines.embedded.sampling import sample
-from agentsdk.errors import EngineError, RunError, did_you_mean
+from agentsdk.engines.embedded.weights import copy_weights
+from agentsdk.errors import EngineError, RunError
 from agentsdk.models import load_model, named_weights
+from agentsdk.threads import in_thread
 
 T = TypeVar("T")
 Ending = Literal["stop", "length", "abort"]
@@ -47,7 +49,7 @@ class EmbeddedEngine(Engine):
         self._jobs: dict[Job, asyncio.Future[Generation]] = {}
         self._thread = ThreadPoolExecutor(1, "agentsdk-engine")
         self._turn = asyncio.Lock()
-        """Held through a step, an update or a sleep."""
+        """Held through each step and each update."""
         self._server: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -89,9 +91,23 @@ class EmbeddedEngine(Engine):
             self._decoder.forget(policy)
             self._half_loaded.add(policy)
             if self._shared is None:
-                await self._off_loop(_load, named_weights(self._decoder.model, policy), weights)
+                targets = named_weights(self._decoder.model, policy)
+                await self._off_loop(copy_weights, targets, weights)
             self._half_loaded.remove(policy)
             self._versions[policy] = version
+
+    async def verify(self, policy: str, score: Scorer) -> None:
+        if self._shared is not None:
+            return
+        prompt = [11, 22, 33, 44]
+        reply = await self.generate(Request(prompt, Sampling(max_tokens=8), 0, policy))
+        expected = await in_thread(score, prompt + reply.token_ids, len(prompt), 1.0)
+        gap = np.abs(np.subtract(reply.logprobs, expected)).mean()
+        if not gap < (0.01 if self._config.trainer.dtype == "float32" else 0.25):
+            raise RunError(
+                f"The embedded engine and the trainer do not hold the same model for {policy!r}: "
+                f"their logprobs differ by {gap:.3g} a token."
+            )
 
     @asynccontextmanager
     async def asleep(self) -> AsyncIterator[None]:
@@ -169,8 +185,9 @@ class EmbeddedEngine(Engine):
     def _step(self, jobs: list[Job]) -> list[tuple[Job, Ending]]:
         """Runs off the event loop, and gives the jobs that it has ended."""
         ended = []
+        rows_at_once = 1 if self._base.engine.deterministic else 16
         for logits in self._decoder.step(jobs):
-            for job, token, logprob in sample(logits, 1 if self._base.engine.deterministic else 16):
+            for job, token, logprob in sample(logits, rows_at_once):
                 job.token_ids.append(token)
                 job.logprobs.append(logprob)
                 if ending := self._ending(job):
@@ -207,21 +224,3 @@ class EmbeddedEngine(Engine):
     @functools.cached_property
     def _tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self._base.model, clean_up_tokenization_spaces=False)
-
-
-@torch.no_grad()
-def _load(targets: dict[str, nn.Parameter], weights: Weights) -> None:
-    """Copy in place, so that an update needs the memory of one tensor."""
-    missing = dict.fromkeys(targets)
-    for name, tensor in weights.stream():
-        if name not in targets:
-            raise RunError(
-                f"The update has an unknown weight {name!r}.{did_you_mean(name, targets)}"
-            )
-        if tensor.shape != targets[name].shape:
-            shapes = f"{list(tensor.shape)}, not {list(targets[name].shape)}"
-            raise RunError(f"The update gives {name!r} the shape {shapes}.")
-        targets[name].copy_(tensor)
-        missing.pop(name, None)
-    if missing:
-        raise RunError(f"The update lacks {len(missing)} weights, such as {next(iter(missing))!r}.")
