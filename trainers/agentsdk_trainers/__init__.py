@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from agentsdk.agent import Agent
     from agentsdk.config import Config
     from agentsdk_trainers.advantages import Batch, assign_advantages, register_estimator
-    from agentsdk_trainers.loop import TrainResult
+    from agentsdk_trainers.launch import TrainResult
     from agentsdk_trainers.loss import Tokens, register_loss
     from agentsdk_trainers.trainer import Trainer
 
@@ -27,7 +27,7 @@ __all__ = [
 # Loaded on first use, so that a rollout worker need not import torch.
 _MODULES = {
     "advantages": ("Batch", "assign_advantages", "register_estimator"),
-    "loop": ("TrainResult",),
+    "launch": ("TrainResult",),
     "loss": ("Tokens", "register_loss"),
     "trainer": ("Trainer",),
 }
@@ -42,7 +42,7 @@ def train(
     """Train, or go on from the checkpoint in `config.out`. `on_metrics` gets each new line."""
     from agentsdk.config.loading import load_config
     from agentsdk.threads import run_sync
-    from agentsdk_trainers.loop import run_training
+    from agentsdk_trainers.launch import run_training
 
     return run_sync(run_training, load_config(config), agent, on_metrics)
 

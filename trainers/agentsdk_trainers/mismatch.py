@@ -56,8 +56,8 @@ def check_logprobs(samples: Sequence[Sample], config: Config, engine: Engine) ->
     if lost > config.algorithm.max_unknown_logprobs * tokens:
         raise RunError(
             f"{lost} of the {tokens} tokens that policy {policy!r} sampled have no logprob. Check "
-            "the server's replies, and whether the agent sets top_k or top_p itself or adds samples "
-            "without logprobs. To train on the trainer's own: algorithm.max_unknown_logprobs=1."
+            "the server's replies, and whether the agent sets top_k or top_p itself. To use the "
+            "trainer's own logprobs however many are lost, set algorithm.max_unknown_logprobs=1."
         )
     return {"rollout/unknown_logprobs": unknown}
 

@@ -52,7 +52,7 @@ def score_chats(rollouts: Sequence[Rollout], config: Config) -> Scoring:
         for rollout, parts in peers:
             if rollout.status != "ok":
                 if failure_reward is not None and parts[0].rewards:
-                    components = dict.fromkeys(expected, failure_reward)
+                    components = {n: parts[0].rewards.get(n, failure_reward) for n in expected}
                     chats.append(ScoredChat(rollout, parts, components, failure_reward))
                 continue
             rewards = {_TOOL: 0.0} | parts[0].rewards

@@ -1,6 +1,5 @@
 """All the policies of a run: an engine and a back end for each base, a trainer for each policy."""
 
-import shutil
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
@@ -100,20 +99,12 @@ class Team:
             trainer.version = versions[name]
 
     def export(self, out: Path) -> list[Path]:
-        """Write each trained policy. Its folder is whole or missing, never half written."""
         folders = []
         for name, trainer in self.trainers.items():
             folder = out / "model" if name == DEFAULT_POLICY else out / "policies" / name
-            draft = folder.with_name(f".{folder.name}.draft")
+            policy = self._config.all_policies()[name]
             with writing(folder):
-                _remove(draft)
-                draft.mkdir(parents=True)
-                try:
-                    policy = self._config.all_policies()[name]
-                    export_policy(trainer.backend.weights(name), policy, draft)
-                    _replace(folder, draft)
-                finally:
-                    _remove(draft)
+                export_policy(trainer.backend.weights(name), policy, folder)
             folders.append(folder)
         return folders
 
@@ -133,7 +124,7 @@ class Team:
 
     def _engine(self, policies: dict[str, PolicyConfig], backend: Backend | None) -> Engine:
         config = self._config
-        if self._placement and uses_vllm(config, policies):
+        if self._placement and uses_vllm(config, policies, self._placement.device):
             return VllmEngine(config, policies, launcher=self._placement.vllm_launcher(policies))
         # An engine that samples during training must not see half an update.
         shared = backend.model if backend and not config.rollout.max_staleness else None
@@ -143,17 +134,3 @@ class Team:
 def _prefixed(policy: str, metrics: dict[str, float]) -> dict[str, float]:
     prefix = "" if policy == DEFAULT_POLICY else f"policies/{policy}/"
     return {prefix + name: value for name, value in metrics.items()}
-
-
-def _replace(folder: Path, draft: Path) -> None:
-    old = folder.with_name(f".{folder.name}.old")
-    _remove(old)
-    if folder.exists():
-        folder.rename(old)
-    draft.rename(folder)
-    _remove(old)
-
-
-def _remove(folder: Path) -> None:
-    if folder.exists():
-        shutil.rmtree(folder)
