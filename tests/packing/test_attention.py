@@ -1,3 +1,6 @@
+import shutil
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -102,3 +105,14 @@ def test_the_flex_mask_equals_the_one_made_from_all_pairs(shape):
     qkv = [tensor.detach() for tensor in inputs(pack)]
     output = flex_attention(*qkv, block_mask=ours, scale=0.3, enable_gqa=True)
     torch.testing.assert_close(output, dense_attention(pack, *qkv))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiled_flex_attention_skips_only_what_is_hidden():
+    """Uncompiled, FlexAttention ignores the tiles. A CPU has no backward kernel for it."""
+    for shape in ("long prefix", "tiny branches"):
+        pack = one_pack(SHAPES[shape])
+        qkv = [tensor.detach() for tensor in inputs(pack)]
+        attend = tree_attention(pack, replace(HOST, flex_attention=True))
+        torch.testing.assert_close(attend(*qkv, 0.3), dense_attention(pack, *qkv))

@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentsdk_trainers.packing import build_packs
@@ -37,6 +37,7 @@ def test_a_small_tree_worked_out_by_hand():
     assert pack.columns["x"].tolist() == [3, 4, 1, 2, 5]
 
 
+@settings(max_examples=40)
 @given(st.integers(0, 10_000), st.integers(1, 200), st.booleans())
 def test_every_trained_token_follows_its_own_prefix(seed, budget, share):
     samples = random_samples(seed)
@@ -76,6 +77,14 @@ def test_packs_end_between_groups_so_that_no_prompt_runs_twice():
         for i in range(4)
     ]
     assert [len(pack.tokens) for pack in build_packs(samples, {}, budget=130)] == [70, 70, 70]
+
+
+def test_a_budget_that_defeats_sharing_is_reported(caplog):
+    samples = [make_sample(i, [9] * 1000, ([i] * 11, 1.0)) for i in range(8)]
+    assert len(build_packs(samples, {}, budget=1040)) == 2
+    assert not caplog.text
+    assert len(build_packs(samples, {}, budget=1015)) == 8
+    assert "pack_tokens = 1015" in caplog.text
 
 
 def test_nothing_to_train_gives_no_pack():

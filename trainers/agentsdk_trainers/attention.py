@@ -35,7 +35,8 @@ class Attention(Protocol):
 
 
 def tree_attention(pack: Pack, device: Device) -> Attention:
-    if not device.flex_attention:
+    # A pack of one block gains nothing from FlexAttention, whose short shapes compile apart.
+    if not device.flex_attention or len(pack.tokens) <= _MIN_BLOCK:
         return _BlockAttention(pack, device)
     mask = flex_mask(pack, device)
 

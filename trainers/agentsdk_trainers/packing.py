@@ -11,6 +11,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
+from agentsdk.log import warn_once
 from agentsdk.records import Sample
 from agentsdk_trainers.pack import Floats, Ints, Pack
 
@@ -55,7 +56,7 @@ def build_packs(
 
 def _path(sample: Sample, place: int, values: Mapping[str, ArrayLike]) -> _Path:
     ids = np.array(sample.token_ids, np.int64)
-    trained = np.flatnonzero(np.frombuffer(bytes(sample.loss_mask), np.uint8))
+    trained = np.flatnonzero(sample.loss_mask)
     temperatures = np.array(sample.temperatures, np.float32)
     columns = {name: np.asarray(value, np.float32) for name, value in values.items()}
     name = f"Chat {sample.chat_id} of rollout {sample.rollout_id}"
@@ -76,11 +77,16 @@ def _shared_packs(paths: list[_Path], budget: int) -> Iterator[Pack]:
     shared = np.array([0, *(_common_length(a, b) for a, b in pairwise(paths))])
     nodes = np.cumsum([0, *(len(path) for path in paths)])
     nodes[1:] -= np.cumsum(shared)[: len(paths)]
-    start = 0
+    start = repeated = 0
     while start < len(paths):
         stop = _cut(nodes, shared, start, budget)
         yield _tree(paths[start:stop], [0, *shared[start + 1 : stop]])
-        start = stop
+        start, repeated = stop, repeated + shared[start]
+    if repeated > nodes[-1]:
+        warn_once(
+            f"trainer.pack_tokens = {budget} leaves little room beside the shared prefixes, so "
+            "more than half of the trainer's work repeats them. Raise it if memory allows."
+        )
 
 
 def _cut(nodes: Ints, shared: Ints, start: int, budget: int) -> int:

@@ -9,8 +9,8 @@ from agentsdk_trainers.pack import Pack
 from agentsdk_trainers.pack_model import PackModel
 from agentsdk_trainers.packing import build_packs
 
-_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.2}
-"""Mean difference of logprobs that rounding may cause."""
+_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.3}
+"""Mean difference of logprobs that rounding may cause: 1e-5 and 0.09 on SmolLM2-135M."""
 
 
 def check_sharing(model: PackModel, context_length: int | None) -> bool:

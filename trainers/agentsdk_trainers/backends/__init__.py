@@ -7,7 +7,7 @@ from agentsdk.config import Config, PolicyConfig
 
 if TYPE_CHECKING:
     from agentsdk_trainers.backends.base import Backend
-    from agentsdk_trainers.cluster import Placement
+    from agentsdk_trainers.cluster.placement import Placement
 
 
 def open_backend(
@@ -20,6 +20,4 @@ def open_backend(
         return LocalBackend(config, policies)
     if placement is None:
         raise ValueError(f"The {config.trainer.backend} back end needs a placement on Ray.")
-    from agentsdk_trainers.cluster import RayBackend
-
-    return RayBackend(config, policies, placement)
+    return placement.backend(policies)
