@@ -11,6 +11,9 @@ from agentsdk.errors import ConfigError, import_extra
 if TYPE_CHECKING:
     import torch
 
+OWN_ADDRESS_VARIABLES = ("VLLM_HOST_IP", "HCCL_IF_IP")
+"""Each names the address of one machine, so no worker takes it from the driver."""
+
 
 @dataclass(frozen=True)
 class Device:
@@ -24,6 +27,7 @@ class Device:
     worker_defaults: tuple[tuple[str, str], ...] = ()
     """The environment that workers need, unless the driver's says otherwise."""
     port_range_variables: tuple[str, ...] = ()
+    vllm_arguments: tuple[str, ...] = ()
     accelerator: bool = True
     flex_attention: bool = False
 
@@ -96,10 +100,12 @@ _NPU = Device(
         ("HCCL_NPU_SOCKET_PORT_RANGE", "61000-61050"),
         ("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
         ("DISABLE_L2_CACHE", "1"),
-        # vllm-ascend cannot update weights that it has put in the NZ layout.
         ("VLLM_ASCEND_ENABLE_NZ", "0"),
     ),
     port_range_variables=("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE"),
+    # vllm-ascend cannot update weights that it has put in the NZ layout. Up to 0.23 the
+    # variable above turns that off; later only this does.
+    vllm_arguments=("--additional-config", '{"weight_nz_mode": 0}'),
 )
 _DEVICES = {device.type: device for device in (HOST, _CUDA, _NPU)}
 

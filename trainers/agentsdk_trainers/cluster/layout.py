@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from agentsdk.config import Config
-from agentsdk.devices import HOST, Device
+from agentsdk.devices import HOST, OWN_ADDRESS_VARIABLES, Device
 from agentsdk.engines.vllm import uses_vllm
 from agentsdk.errors import ConfigError
 
@@ -22,7 +22,6 @@ _ALWAYS_FORWARDED = (
     "TORCH_*",
     "VLLM_*",
 )
-_OF_ONE_MACHINE = ("VLLM_HOST_IP", "HCCL_IF_IP")
 
 
 @dataclass(frozen=True)
@@ -99,6 +98,6 @@ def worker_environment(
     return defaults | {
         name: value
         for name, value in environ.items()
-        if name not in (*_OF_ONE_MACHINE, device.visible_variable)
+        if name not in (*OWN_ADDRESS_VARIABLES, device.visible_variable)
         and any(fnmatchcase(name, pattern) for pattern in patterns)
     }
