@@ -1,25 +1,28 @@
 """A sample's tokens, spelled one by one."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 from tokenizers import Tokenizer
 
-_LONGEST_CHARACTER = 4  # bytes in UTF-8, and so tokens
+_HALF_A_CHARACTER = "\ufffd"
+_LONGEST_WAIT = 64  # tokens; keeps the cost linear where bytes never add up to a character
 
 
 def spell(ids: Sequence[int], tokenizer: Tokenizer) -> list[str]:
     """The text that each token adds. A character of several tokens goes to the last of them."""
-    decode: Any = functools.partial(tokenizer.decode, skip_special_tokens=False)
+
+    def decode(start: int, end: int) -> str:
+        return str(tokenizer.decode(ids[start:end], skip_special_tokens=False))
+
     pieces = []
-    # Some decoders drop a leading space, so each token is decoded behind the piece before it.
-    context = done = 0
+    # Some decoders drop a leading space, so decoding starts at `context`, a piece before `done`.
+    context = done = shown = 0
     for end in range(1, len(ids) + 1):
-        text = decode(ids[context:end])
-        if text.endswith("\ufffd") and end - done < _LONGEST_CHARACTER and end < len(ids):
-            pieces.append("")
+        text = decode(context, end)
+        if text.endswith(_HALF_A_CHARACTER) and end < min(len(ids), done + _LONGEST_WAIT):
+            pieces.append(text.rstrip(_HALF_A_CHARACTER)[shown:])
+            shown += len(pieces[-1])
         else:
-            pieces.append(text[len(decode(ids[context:done])) :])
-            context, done = done, end
+            pieces.append(text[shown:])
+            context, done, shown = done, end, len(decode(done, end))
     return pieces

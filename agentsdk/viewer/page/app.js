@@ -28,20 +28,47 @@ function render() {
 
 async function showConfig(main, { config, resolved }) {
   const isSet = (key) => key.split(".").reduce((part, name) => part?.[name], config) !== undefined;
-  const rows = Object.keys(resolved).sort().map((key) =>
-    html("tr", isSet(key) ? "set" : "", html("th", {}, key), html("td", {}, JSON.stringify(resolved[key]))),
+  const rows = Object.keys(resolved)
+    .sort()
+    .map((key) =>
+      html(
+        "tr",
+        isSet(key) ? "set" : "",
+        html("th", {}, key),
+        html("td", {}, JSON.stringify(resolved[key])),
+      ),
+    );
+  show(
+    main,
+    html(
+      "section",
+      "card",
+      note("Values that were set are bold. The others are defaults."),
+      html("table", {}, rows),
+    ),
   );
-  show(main, html("section", "card", note("Values that were set are bold. The others are defaults."), html("table", {}, rows)));
 }
 
 function showHeader({ name, kind, resolved, steps, metrics_changed }) {
   document.title = `${name} · agentsdk`;
   show(element("h1"), name);
   const about = [resolved.model, resolved.agent].map((path) => path.split("/").at(-1));
-  show(element("#about"), [...about, kind === "train" ? resolved["algorithm.name"] : kind].join(" · "));
-  const done = kind === "train" ? `step ${steps.at(-1) ?? 0} of ${resolved.steps}` : `${steps.length} stored chunks`;
-  const updated = new Date(metrics_changed * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  show(element("#progress"), html("span", { title: metrics_changed && `Last metrics: ${updated}` }, done));
+  show(
+    element("#about"),
+    [...about, kind === "train" ? resolved["algorithm.name"] : kind].join(" · "),
+  );
+  const done =
+    kind === "train"
+      ? `step ${steps.at(-1) ?? 0} of ${resolved.steps}`
+      : `${steps.length} stored chunks`;
+  const updated = new Date(metrics_changed * 1000).toLocaleString([], {
+    dateStyle: "medium",
+    timeStyle: "short",
+  });
+  show(
+    element("#progress"),
+    html("span", { title: metrics_changed && `Last metrics: ${updated}` }, done),
+  );
 }
 
 async function poll() {

@@ -3,6 +3,7 @@
 import { html, number, show, svg } from "./dom.js";
 
 const HEIGHT = 170;
+const SMOOTH_ABOVE = 60; // points
 const MARGIN = { left: 46, right: 10, top: 8, bottom: 22 };
 const colour = (i) => ({ "--series": `var(--series-${i % 8})` });
 
@@ -10,11 +11,15 @@ export function chart({ title, hint, series, stacked, open }) {
   const plot = html("div", "plot");
   const step = html("span", "step");
   const values = series.map(() => html("b"));
-  const legend = series.map(({ label }, i) => html("span", { style: colour(i) }, label, " ", values[i]));
+  const legend = series.map(({ label }, i) =>
+    html("span", { style: colour(i) }, label, " ", values[i]),
+  );
   const lookups = series.map(({ points }) => new Map(points));
   const showValues = (at) => {
     show(step, at == null ? "" : `step ${at}`);
-    series.forEach(({ points }, i) => show(values[i], number(at == null ? points.at(-1)[1] : lookups[i].get(at))));
+    series.forEach(({ points }, i) =>
+      show(values[i], number(at == null ? points.at(-1)[1] : lookups[i].get(at))),
+    );
   };
   showValues();
   // Drawn at its real width, so that text is never stretched.
@@ -26,26 +31,50 @@ export function chart({ title, hint, series, stacked, open }) {
 }
 
 function draw(width, series, stacked, showValues, open) {
-  const steps = [...new Set(series.flatMap(({ points }) => points.map(([step]) => step)))].sort((a, b) => a - b);
+  const steps = [...new Set(series.flatMap(({ points }) => points.map(([step]) => step)))].sort(
+    (a, b) => a - b,
+  );
   const bands = stacked ? stack(series, steps) : series.map(spreadBand);
-  const heights = [...bands.flat().flatMap(([, ...ends]) => ends), ...series.flatMap(({ points }) => points.map(([, v]) => v))];
-  const yTicks = ticks(heights.reduce((a, b) => Math.min(a, b)), heights.reduce((a, b) => Math.max(a, b)), 4);
+  const heights = [
+    ...bands.flat().flatMap(([, ...ends]) => ends),
+    ...series.flatMap(({ points }) => points.map(([, v]) => v)),
+  ];
+  const yTicks = ticks(
+    heights.reduce((a, b) => Math.min(a, b)),
+    heights.reduce((a, b) => Math.max(a, b)),
+    4,
+  );
   const x = scale(steps[0], steps.at(-1), MARGIN.left, width - MARGIN.right);
   const y = scale(yTicks[0], yTicks.at(-1), HEIGHT - MARGIN.bottom, MARGIN.top);
-  const xTicks = ticks(steps[0], steps.at(-1), 5).filter((t) => Number.isInteger(t) && t >= steps[0] && t <= steps.at(-1));
-  const path = (points) => `M${points.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join("L")}`;
-  const outline = (band) => [...band.map(([step, low]) => [step, low]), ...band.map(([step, , high]) => [step, high]).reverse()];
+  const xTicks = ticks(steps[0], steps.at(-1), 5).filter(
+    (t) => Number.isInteger(t) && t >= steps[0] && t <= steps.at(-1),
+  );
+  const path = (points) =>
+    `M${points.map(([step, value]) => `${x(step).toFixed(1)},${y(value).toFixed(1)}`).join("L")}`;
+  const outline = (band) => [
+    ...band.map(([step, low]) => [step, low]),
+    ...band.map(([step, , high]) => [step, high]).reverse(),
+  ];
 
   const marks = series.map(({ points }, i) =>
-    svg("g", { style: colour(i) },
-      bands[i].length > 0 && svg("path", { class: stacked ? "area" : "spread", d: `${path(outline(bands[i]))}Z` }),
-      !stacked && svg("path", { class: "line", d: path(points) }),
-      !stacked && points.length <= 16 && points.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.5 })),
+    svg(
+      "g",
+      { style: colour(i) },
+      bands[i].length > 0 &&
+        svg("path", { class: stacked ? "area" : "spread", d: `${path(outline(bands[i]))}Z` }),
+      !stacked &&
+        points.length > SMOOTH_ABOVE &&
+        svg("path", { class: "line faint", d: path(points) }),
+      !stacked && svg("path", { class: "line", d: path(smoothed(points)) }),
+      !stacked &&
+        points.length <= 16 &&
+        points.map(([step, value]) => svg("circle", { cx: x(step), cy: y(value), r: 2.5 })),
     ),
   );
   const cursor = svg("line", { class: "cursor", y1: MARGIN.top, y2: HEIGHT - MARGIN.bottom });
   const stepAt = ({ clientX, currentTarget }) => {
-    const distance = (step) => Math.abs(x(step) - clientX + currentTarget.getBoundingClientRect().left);
+    const distance = (step) =>
+      Math.abs(x(step) - clientX + currentTarget.getBoundingClientRect().left);
     return steps.reduce((best, step) => (distance(step) < distance(best) ? step : best));
   };
   const onpointermove = (event) => {
@@ -53,7 +82,15 @@ function draw(width, series, stacked, showValues, open) {
     cursor.setAttribute("transform", `translate(${x(step)})`);
     showValues(step);
   };
-  return svg("svg", { width, height: HEIGHT, onpointermove, onpointerleave: () => showValues(), onclick: (event) => open(stepAt(event)) },
+  return svg(
+    "svg",
+    {
+      width,
+      height: HEIGHT,
+      onpointermove,
+      onpointerleave: () => showValues(),
+      onclick: (event) => open(stepAt(event)),
+    },
     yTicks.map((t) => [
       svg("line", { class: "grid", x1: MARGIN.left, x2: width - MARGIN.right, y1: y(t), y2: y(t) }),
       svg("text", { x: MARGIN.left - 6, y: y(t) + 4, "text-anchor": "end" }, number(t, 4)),
@@ -62,6 +99,14 @@ function draw(width, series, stacked, showValues, open) {
     marks,
     cursor,
   );
+}
+
+function smoothed(points) {
+  const reach = Math.ceil(points.length / SMOOTH_ABOVE) - 1;
+  return points.map(([step], i) => {
+    const near = points.slice(Math.max(0, i - reach), i + reach + 1);
+    return [step, near.reduce((sum, [, value]) => sum + value, 0) / near.length];
+  });
 }
 
 // A band is a list of [step, low, high].
@@ -74,7 +119,9 @@ function stack(series, steps) {
 }
 
 function spreadBand({ points, spread }) {
-  return points.filter(([step]) => spread?.has(step)).map(([step, v]) => [step, v - spread.get(step), v + spread.get(step)]);
+  return points
+    .filter(([step]) => spread?.has(step))
+    .map(([step, v]) => [step, v - spread.get(step), v + spread.get(step)]);
 }
 
 export function scale(low, high, from, to) {
@@ -83,7 +130,8 @@ export function scale(low, high, from, to) {
 
 // About `wanted` round numbers that span low to high.
 function ticks(low, high, wanted) {
-  if (high - low <= 1e-9 * Math.abs(high)) [low, high] = [Math.min(low, 0), Math.max(high, 0) || (low ? 0 : 1)];
+  if (high - low <= 1e-9 * Math.abs(high))
+    [low, high] = [Math.min(low, 0), Math.max(high, 0) || (low ? 0 : 1)];
   const rough = (high - low) / wanted;
   const power = 10 ** Math.floor(Math.log10(rough));
   const gap = power * [1, 2, 5, 10].find((factor) => factor * power >= rough * 0.8);

@@ -8,7 +8,8 @@ export const svg = (tag, ...rest) =>
 function fill(element, properties = {}, ...children) {
   if (typeof properties === "string") properties = { class: properties };
   for (const [name, value] of Object.entries(properties)) {
-    if (name === "style") for (const pair of Object.entries(value)) element.style.setProperty(...pair);
+    if (name === "style")
+      for (const pair of Object.entries(value)) element.style.setProperty(...pair);
     else if (name.startsWith("on")) element[name] = value;
     else if (value != null && value !== false) element.setAttribute(name, value);
   }
@@ -17,7 +18,8 @@ function fill(element, properties = {}, ...children) {
 
 export function show(element, ...children) {
   element.replaceChildren();
-  for (const child of children.flat(Infinity)) if (child != null && child !== false) element.append(child);
+  for (const child of children.flat(Infinity))
+    if (child != null && child !== false) element.append(child);
   return element;
 }
 
@@ -29,10 +31,13 @@ export function number(value, digits = 3) {
   if (value == null) return "–";
   const size = Math.abs(value);
   const text =
-    size >= 1e4 ? value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: digits })
-    : size >= 100 ? Math.round(value).toLocaleString("en")
-    : size && size < 1e-3 ? Number(value.toPrecision(2)).toExponential()
-    : String(Number(value.toPrecision(digits)));
+    size >= 1e4
+      ? value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: digits })
+      : size >= 100
+        ? Math.round(value).toLocaleString("en")
+        : size && size < 1e-3
+          ? Number(value.toPrecision(2)).toExponential()
+          : String(Number(value.toPrecision(digits)));
   return text.replace(/^-/, "−");
 }
 

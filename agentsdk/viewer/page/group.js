@@ -20,16 +20,40 @@ export async function showGroup(pane, run) {
 async function describe(now, run) {
   const where = { evaluation: now.evaluation, step: now.at, group: now.group };
   const group = await get("group", where);
-  const rollout = now.rollout ? group.find(({ rollout_id }) => rollout_id === now.rollout) : group[0];
+  const rollout = now.rollout
+    ? group.find(({ rollout_id }) => rollout_id === now.rollout)
+    : group[0];
   if (!rollout) throw new Error(`There is no rollout ${now.rollout} in this group.`);
-  const index = Number(now.sample ?? Math.max(0, rollout.samples.findIndex(({ role }) => role === now.role)));
+  const index = Number(
+    now.sample ??
+      Math.max(
+        0,
+        rollout.samples.findIndex(({ role }) => role === now.role),
+      ),
+  );
   const sample = rollout.samples[index];
-  const content = rollout.samples.length && (await get("sample", { ...where, rollout: rollout.rollout_id, sample: index }));
+  const content =
+    rollout.samples.length &&
+    (await get("sample", { ...where, rollout: rollout.rollout_id, sample: index }));
   return [
     heading(rollout, group),
-    rollout.error && html("section", "card error", html("h3", {}, "Why it did not finish"), html("pre", {}, rollout.error)),
+    rollout.error &&
+      html(
+        "section",
+        "card error",
+        html("h3", {}, "Why it did not finish"),
+        html("pre", {}, rollout.error),
+      ),
     sample
-      ? [siblings(rollout, sample), html("div", "sample", transcript(sample, content, now), explain(sample, rollout, group, run))]
+      ? [
+          siblings(rollout, sample),
+          html(
+            "div",
+            "sample",
+            transcript(sample, content, now),
+            explain(sample, rollout, group, run),
+          ),
+        ]
       : note("No chat of this rollout replied."),
   ];
 }
@@ -45,20 +69,38 @@ export function rolloutChip(rollout, group, href, inOpenGroup) {
     rollout.matches === false && "faded",
     inOpenGroup && rollout.rollout_id === (place().rollout ?? group[0].rollout_id) && "on",
   ];
-  return html("a", { href, class: classes.filter(Boolean).join(" "), title: rollout.rollout_id }, broken ? rollout.status : number(rollout.reward, 2));
+  return html(
+    "a",
+    { href, class: classes.filter(Boolean).join(" "), title: rollout.rollout_id },
+    broken ? rollout.status : number(rollout.reward, 2),
+  );
 }
 
 function heading(rollout, group) {
   const fact = (name, value) => html("span", {}, `${name} `, html("b", {}, value));
-  const figures = (values) => Object.entries(values).filter(([name]) => name !== "reward").map(([name, value]) => fact(name, number(value)));
-  const chips = group.map((other) => rolloutChip(other, group, linkWith({ rollout: other.rollout_id, sample: null }), true));
-  return html("div", "heading",
+  const figures = (values) =>
+    Object.entries(values)
+      .filter(([name]) => name !== "reward")
+      .map(([name, value]) => fact(name, number(value)));
+  const chips = group.map((other) =>
+    rolloutChip(other, group, linkWith({ rollout: other.rollout_id, sample: null }), true),
+  );
+  return html(
+    "div",
+    "heading",
     html("h2", {}, `Rollout ${group.indexOf(rollout) + 1} of ${group.length}`),
     html("div", "chips", chips),
-    html("div", "facts",
-      fact("step", place().at), fact("row", rollout.row), rollout.agent ? fact("agent", rollout.agent) : null,
-      fact("status", rollout.status), fact("seconds", number(rollout.seconds, 2)),
-      fact("reward", number(rollout.reward)), figures(rollout.rewards), figures(rollout.logged),
+    html(
+      "div",
+      "facts",
+      fact("step", place().at),
+      fact("row", rollout.row),
+      rollout.agent ? fact("agent", rollout.agent) : null,
+      fact("status", rollout.status),
+      fact("seconds", number(rollout.seconds, 2)),
+      fact("reward", number(rollout.reward)),
+      figures(rollout.rewards),
+      figures(rollout.logged),
     ),
   );
 }
@@ -66,9 +108,17 @@ function heading(rollout, group) {
 function siblings({ samples }, chosen) {
   const tabs = samples.map((sample, i) => {
     const namesakes = samples.filter(({ role }) => role === sample.role);
-    const name = namesakes.length > 1 ? `${sample.role} ${namesakes.indexOf(sample) + 1}` : sample.role;
-    return html("a", { href: linkWith({ sample: i }), class: sample === chosen ? "on" : "", title: `chat ${sample.chat_id}, part ${sample.part}` },
-      name, sample.advantage != null && html("small", sign(sample.advantage), signed(sample.advantage)),
+    const name =
+      namesakes.length > 1 ? `${sample.role} ${namesakes.indexOf(sample) + 1}` : sample.role;
+    return html(
+      "a",
+      {
+        href: linkWith({ sample: i }),
+        class: sample === chosen ? "on" : "",
+        title: `chat ${sample.chat_id}, part ${sample.part}`,
+      },
+      name,
+      sample.advantage != null && html("small", sign(sample.advantage), signed(sample.advantage)),
     );
   });
   return html("nav", "siblings", tabs);
@@ -76,12 +126,29 @@ function siblings({ samples }, chosen) {
 
 function transcript(sample, content, now) {
   const asTokens = now.as === "tokens" || !content.messages.length;
-  const choice = (label, as, on) => html("a", { href: linkWith({ as }), class: on ? "on" : "" }, label);
-  return html("section", "card transcript",
-    html("div", "bar",
-      html("div", "switch", choice("Conversation", null, !asTokens), choice("Tokens", "tokens", asTokens)),
-      html("small", {}, `${count(sample.tokens, "token")}, ${sample.trained_tokens.toLocaleString("en")} trained · policy ${sample.policy}`),
+  // The mask says what may be trained. Without an advantage, nothing was.
+  const masked = sample.advantage == null ? "sampled" : "trained";
+  const trained = sample.advantage == null ? "none" : sample.trained_tokens.toLocaleString("en");
+  const choice = (label, as, on) =>
+    html("a", { href: linkWith({ as }), class: on ? "on" : "" }, label);
+  return html(
+    "section",
+    "card transcript",
+    html(
+      "div",
+      "bar",
+      html(
+        "div",
+        "switch",
+        choice("Conversation", null, !asTokens),
+        choice("Tokens", "tokens", asTokens),
+      ),
+      html(
+        "small",
+        {},
+        `${count(sample.tokens, "token")}, ${trained} trained · policy ${sample.policy}`,
+      ),
     ),
-    asTokens ? tokens(content) : conversation(content),
+    asTokens ? tokens(content, masked) : conversation(content),
   );
 }

@@ -53,23 +53,56 @@ function showFilters(run) {
   const now = place();
   const set = (name) => (event) => {
     const step = name === "evaluation" ? null : place().step;
-    location.hash = linkTo({ view: "rollouts", ...pick(place(), FILTERS), step, [name]: event.target.value });
+    location.hash = linkTo({
+      view: "rollouts",
+      ...pick(place(), FILTERS),
+      step,
+      [name]: event.target.value,
+    });
   };
   const select = (name, options) =>
-    html("select", { name, "aria-label": name, onchange: set(name) },
-      options.map(([value, label = value]) => html("option", { value, selected: String(value) === (now[name] ?? "") }, label)),
+    html(
+      "select",
+      { name, "aria-label": name, onchange: set(name) },
+      options.map(([value, label = value]) =>
+        html("option", { value, selected: String(value) === (now[name] ?? "") }, label),
+      ),
     );
   const input = (name, type, placeholder) =>
-    html("input", { name, type, placeholder, "aria-label": placeholder, step: "any", value: now[name], onchange: set(name) });
+    html("input", {
+      name,
+      type,
+      placeholder,
+      "aria-label": placeholder,
+      step: "any",
+      value: now[name],
+      onchange: set(name),
+    });
   const unit = run.kind === "train" ? "step" : "chunk";
-  const steps = new Set([...(now.evaluation ? run.evaluations : run.steps).toReversed(), now.step && Number(now.step)]);
+  const steps = new Set([
+    ...(now.evaluation ? run.evaluations : run.steps).toReversed(),
+    now.step && Number(now.step),
+  ]);
   const controls = [
-    run.evaluations.length > 0 && select("evaluation", [["", "Training"], [1, "Evaluation"]]),
-    select("step", [["", `All ${unit}s`], ...[...steps].filter(Number.isInteger).map((step) => [step, `${unit} ${step}`])]),
-    select("role", [["", "All roles"], ...[...new Set([...roles, now.role])].filter(Boolean).sort().map((role) => [role])]),
+    run.evaluations.length > 0 &&
+      select("evaluation", [
+        ["", "Training"],
+        [1, "Evaluation"],
+      ]),
+    select("step", [
+      ["", `All ${unit}s`],
+      ...[...steps].filter(Number.isInteger).map((step) => [step, `${unit} ${step}`]),
+    ]),
+    select("role", [
+      ["", "All roles"],
+      ...[...new Set([...roles, now.role])]
+        .filter(Boolean)
+        .sort()
+        .map((role) => [role]),
+    ]),
     select("status", [["", "Any status"], ["ok"], ["empty"], ["failed"], ["timeout"]]),
-    input("min", "number", "Reward from"),
-    input("max", "number", "Reward to"),
+    input("min", "number", "Reward ≥"),
+    input("max", "number", "Reward ≤"),
     input("text", "search", "Search conversations and errors"),
   ].filter(Boolean);
   // The control in use is left alone, so that a new step does not take what is being typed.
@@ -93,26 +126,53 @@ function showList(run) {
     listing = undefined;
     showRollouts(list.closest("main"), run);
   };
-  show(list,
-    !search.step && newest !== steps.at(-1) && html("button", { onclick: refresh }, `Show step ${newest}`),
+  show(
+    list,
+    !search.step &&
+      newest !== steps.at(-1) &&
+      html("button", { onclick: refresh }, `Show step ${newest}`),
     groups.map(groupRow),
-    error ? problem(error)
-    : busy ? note(next.from_step == null ? "Loading…" : `Searching step ${next.from_step}…`)
-    : next ? html("button", { onclick: () => loadMore(run, listing) }, "More groups")
-    : !groups.length && note(steps.length ? "No rollout matches." : "No rollouts yet."),
+    error
+      ? problem(error)
+      : busy
+        ? note(next.from_step == null ? "Loading…" : `Searching step ${next.from_step}…`)
+        : next
+          ? html("button", { onclick: () => loadMore(run, listing) }, "More groups")
+          : !groups.length && note(steps.length ? "No rollout matches." : "No rollouts yet."),
   );
 }
 
 function groupRow(group) {
   const now = place();
   const on = now.group === group.group_id && now.at === String(group.step);
-  const origin = [`step ${group.step}`, `row ${group.row}`, group.data_source].filter(Boolean).join(" · ");
-  return html("div", on ? "group on" : "group",
-    html("a", { href: linkToGroup(group) }, html("small", {}, origin), html("span", "prompt", group.prompt || group.group_id)),
-    html("div", "chips", group.rollouts.map((rollout) => rolloutChip(rollout, group.rollouts, linkToGroup(group, rollout), on))),
+  const origin = [`step ${group.step}`, `row ${group.row}`, group.data_source]
+    .filter(Boolean)
+    .join(" · ");
+  return html(
+    "div",
+    on ? "group on" : "group",
+    html(
+      "a",
+      { href: linkToGroup(group) },
+      html("small", {}, origin),
+      html("span", "prompt", group.prompt || group.group_id),
+    ),
+    html(
+      "div",
+      "chips",
+      group.rollouts.map((rollout) =>
+        rolloutChip(rollout, group.rollouts, linkToGroup(group, rollout), on),
+      ),
+    ),
   );
 }
 
 function linkToGroup(group, rollout = group.rollouts.find(({ matches }) => matches)) {
-  return linkWith({ view: "rollouts", at: group.step, group: group.group_id, rollout: rollout.rollout_id, sample: null });
+  return linkWith({
+    view: "rollouts",
+    at: group.step,
+    group: group.group_id,
+    rollout: rollout.rollout_id,
+    sample: null,
+  });
 }
