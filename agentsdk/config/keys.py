@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import shlex
 import tomllib
 import types
 import typing
@@ -70,7 +71,7 @@ def parse_override(override: str) -> tuple[Key, Any]:
     except RecursionError:
         raise ConfigError(f"{name}: {CONFIG.too_deep()}.") from None
     except ValueError as error:
-        raise ConfigError(f"{name}: {text!r:.80} cannot be read: {error}.") from error
+        raise ConfigError(f"The value of {name} cannot be read: {error}.") from error
 
 
 def _value(text: str, key: Key, annotation: Any) -> Any:
@@ -80,6 +81,8 @@ def _value(text: str, key: Key, annotation: Any) -> Any:
     if kind is not annotation and (not text or (kind is not str and _is_none(text))):
         return None
     if typing.get_origin(kind) is tuple:
+        if key[-1] == "args" and not text.startswith("["):
+            return shlex.split(text)
         return _stops(text) if key[-1] == "stop" else _items(text)
     if _is_table(kind):
         return _literal(text)
@@ -158,7 +161,7 @@ def _fields(section: type[BaseModel]) -> dict[str, Any]:
 def _unknown(key: Key) -> ConfigError:
     """Suggests a close name in the same table, or else the same name in another."""
     scope = key[:2] if key[:1] == ("policies",) and len(key) > 2 else ()
-    known = list(_keys_under(scope, look_up(scope)[1]))
+    known = list(keys_under(scope, look_up(scope)[1]))
     siblings = [other[-1] for other in known if other[:-1] == key[:-1]]
     close = difflib.get_close_matches(key[-1], siblings, n=1, cutoff=0.7)
     likely = [(*key[:-1], name) for name in close] or [k for k in known if k[-1] == key[-1]]
@@ -171,8 +174,8 @@ def _unknown(key: Key) -> ConfigError:
     return ConfigError(f"There is no key {name!r}.{did_you_mean(name, map('.'.join, known))}")
 
 
-def _keys_under(key: Key, annotation: Any) -> Iterator[Key]:
+def keys_under(key: Key, annotation: Any) -> Iterator[Key]:
     if _is_section(kind := _required(annotation)):
         for name, inner in _fields(kind).items():
             yield (*key, name)
-            yield from _keys_under((*key, name), inner)
+            yield from keys_under((*key, name), inner)

@@ -19,6 +19,7 @@ from agentsdk.limits import CONFIG, LimitError
 
 _SAVED_FORMAT = 1
 _HINTS = {
+    "\u00a0": " Retype its spaces: one is a no-break space.",
     "[“”‘’]": " Use straight quotes.",
     r'".*\\': " Write a path with / or between single quotes.",
     r"=\s*(True|False|TRUE|FALSE)\b": " Write true or false in lower case.",
@@ -40,8 +41,7 @@ def load_config(
         table = with_absolute_paths(conform(source or {}), Path.cwd())
     for override in overrides:
         key, value = parse_override(override)
-        _check_limit(value, ".".join(key))
-        _assign(table, key, with_absolute_paths(conform(value, key), Path.cwd(), key))
+        _assign(table, key, _checked(value, key))
     table.setdefault("out", Path.cwd() / Config.model_fields["out"].default)
     table.setdefault("data", {})  # so that what is reported missing is data.train
     try:
@@ -93,13 +93,14 @@ def _hint(text: str, error: Exception) -> str:
     return next((hint for pattern, hint in _HINTS.items() if re.search(pattern, line[:200])), "")
 
 
-def _check_limit(value: Any, name: str) -> None:
+def _checked(value: Any, key: Key) -> Any:
     try:
-        CONFIG.check([name.split("."), value])
-        if name.count(".") >= CONFIG.depth:
+        CONFIG.check(value)
+        if len(key) > CONFIG.depth:
             raise CONFIG.too_deep()
-    except LimitError as error:
-        raise ConfigError(f"{name:.80}: {error}.") from error
+        return with_absolute_paths(conform(value, key), Path.cwd(), key)
+    except (ConfigError, LimitError) as error:
+        raise ConfigError(f"{'.'.join(key):.80}: {str(error).rstrip('.')}.") from error
 
 
 def _assign(table: dict[str, Any], key: Key, value: Any) -> None:
@@ -121,5 +122,6 @@ def _describe(problem: Any) -> str:
     if problem["type"] == "model_type":
         message = "should be a table of keys"
     if message.startswith("should"):
-        return f"{key} {message}, not {problem['input']!r:.60}."
+        may_be_secret = {"api", "url", "env"} & set(problem["loc"])
+        return f"{key} {message}" + ("." if may_be_secret else f", not {problem['input']!r:.60}.")
     return f"{key or 'The config cannot be used'}: {message}."

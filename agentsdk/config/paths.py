@@ -2,11 +2,13 @@
 
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Any
 
 from agentsdk.config.data import IN_MEMORY, is_file_list
 from agentsdk.config.keys import Key
+from agentsdk.errors import ConfigError
 
 _PYTHON_OBJECT = re.compile(r"([^\n]+\.py)(:\w+)")
 
@@ -42,16 +44,26 @@ def _text(value: str | os.PathLike[str], folder: Path, key: Key) -> Any:
             is_folder = text.startswith((".", "~")) or os.path.isdir(folder / text)  # noqa: PTH112
             return _absolute(text, folder) if is_folder else text
         case ("engine", "command"):
-            return _absolute(text, folder) if "/" in text.partition(" ")[0] else text
+            return _command(text, folder)
         case ("agent" | "reward" | "agent_options" | "algorithm", *_):
             if found := _PYTHON_OBJECT.fullmatch(text):
                 return _absolute(found[1], folder) + found[2]
     return value
 
 
+def _command(text: str, folder: Path) -> str:
+    """A program, perhaps with arguments. One with no slash is looked up in PATH."""
+    program, _, arguments = text.partition(" ")
+    if "/" in text and os.path.isfile(whole := _absolute(text, folder)):  # noqa: PTH113
+        return whole
+    if "/" not in program or program.startswith(("/", "'", '"')):
+        return text
+    return f"{shlex.quote(_absolute(program, folder))} {arguments}".rstrip()
+
+
 def _absolute(name: str | os.PathLike[str], folder: Path) -> str:
     """Links are not followed: a program in a virtual environment must keep its place there."""
     text = os.fspath(name)
     if not text or "\0" in text:
-        return text
+        raise ConfigError(f"{text!r:.80} is not a path.")
     return os.path.normpath(folder / os.path.expanduser(text))  # noqa: PTH111

@@ -1,7 +1,7 @@
 """Reads Parquet files and `datasets` tables.
 
 A Parquet row can be reached only by decoding its row group, which may be the whole file. So one
-streaming pass copies the file into small compressed batches, and a row costs one batch from then on.
+streaming pass copies the file into small batches, and from then on a row costs one batch.
 """
 
 import bisect
@@ -20,24 +20,27 @@ from agentsdk.errors import DataError
 from agentsdk.limits import MIB, ROW
 
 _BATCH_ROWS = 512
-_ROWS_CHECKED_AT_ONCE = 8192
+_SMALL_FILE_ROWS = 10_000
 
 
 class ParquetPart(Part):
-    """Checks the first rows and one of each shape as it reads; the others when they are taken."""
+    """A large file has a row of each shape checked in every batch; the others when taken."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()
         self._path = path
         self._starts: list[int] = []
         for batch in _read_batches(path):
-            check_all = self.size < _ROWS_CHECKED_AT_ONCE or batch.nbytes > ROW.size
-            for index in range(len(batch)) if check_all else _one_of_each_shape(batch):
+            may_be_too_large = batch.get_total_buffer_size() > ROW.size
+            for index in range(len(batch)) if may_be_too_large else _one_of_each_shape(batch):
                 row = self._row(batch, self.size, index)
                 narrow_fields(self.fields, row.get("agent_name") or None, row)
-            self._spill.append(_compressed(batch))
+            self._spill.append(_serialized(batch))
             self._starts.append(self.size)
             self.size += len(batch)
+        if self.size <= _SMALL_FILE_ROWS:
+            for index in range(0, self.size, _BATCH_ROWS):
+                self.take(range(self.size)[index : index + _BATCH_ROWS])
 
     def take(self, indices: Sequence[int]) -> list[Row]:
         rows = []
@@ -47,18 +50,18 @@ class ParquetPart(Part):
         return rows
 
     def distinct(self, column: str) -> set[Any]:
+        if column == "answer":  # it may come from other columns
+            return super().distinct(column)
         names = [name for name in self._batch(0).schema.names if column_name(name) == column]
-        if not names or column == "answer":  # which may come from other columns
-            is_derived = column in ("answer", "raw_prompt")
-            return super().distinct(column) if is_derived else {None}
+        if not names:
+            return {None}
         found: set[Any] = set()
         for number in range(len(self._starts)):
             found.update(self._batch(number).column(names[0]).unique().to_pylist())
         return {make_row({column: value}, str(self._path)).get(column) for value in found}
 
     def _batch(self, number: int) -> Any:
-        options = pa.ipc.IpcReadOptions(use_threads=False)
-        return pa.ipc.open_stream(self._spill[number], options=options).read_next_batch()
+        return pa.ipc.open_stream(self._spill[number]).read_next_batch()
 
     def _row(self, batch: Any, start: int, index: int) -> Row:
         place = f"{self._path}, row {start + index}"
@@ -87,11 +90,11 @@ def _read_batches(path: Path) -> Iterator[Any]:
         raise DataError(f"{path} cannot be read as Parquet: {error}") from error
 
 
-def _compressed(batch: Any) -> Any:
+def _serialized(batch: Any) -> Any:
+    """Not compressed, which would double the time to the first step."""
     sink = pa.BufferOutputStream()
-    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-    with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
-        writer.write_batch(batch.replace_schema_metadata())
+    with pa.ipc.new_stream(sink, batch.schema.remove_metadata()) as writer:
+        writer.write_batch(batch)
     return sink.getvalue()
 
 

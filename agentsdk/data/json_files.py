@@ -18,7 +18,7 @@ _SPACE = re.compile(r"\s*")
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     """Each record with its place. An array or indented objects under this suffix are read too."""
-    lines = (line for line in read_lines(path, JSON_DOCUMENT) if line.strip())
+    lines = (line for line in read_lines(path, ROW) if line.strip())
     first = next(lines, "").strip()
     if first == "{" or first.startswith("["):
         yield from read_json(path)

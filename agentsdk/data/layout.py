@@ -22,6 +22,7 @@ ANSWER_COLUMNS = ("reward_model.ground_truth", "answer", "ground_truth", "label"
 _NAME_COLUMNS = ("agent_name", "data_source")
 _NESTED_COLUMNS = ("reward_model", "extra_info", "metadata", "tools")
 KNOWN_COLUMNS = frozenset(PROMPT_COLUMNS + ANSWER_COLUMNS + _NAME_COLUMNS + _NESTED_COLUMNS)
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _RESERVED_COLUMNS = ("self", "sampling_params")
 
 _SCALARS = (
@@ -156,6 +157,7 @@ def _message(message: Any, column: str) -> Row:
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise ValueError(f"each message in {column} needs a role, but one is {message!r:.60}")
     message = {key: value for key, value in message.items() if value is not None}
+    message["role"] = _role(message["role"])
     if calls := message.get("tool_calls"):
         if not isinstance(calls := _decoded(calls, "tool_calls"), list):
             raise ValueError(f"tool_calls in {column} must be a list")
@@ -164,6 +166,14 @@ def _message(message: Any, column: str) -> Row:
     if not isinstance(message.get("content"), (str, list)):
         raise ValueError(f"each message in {column} needs text as content: {message!r:.60}")
     return _sorted(message, ("role", "content"))
+
+
+def _role(written: str) -> str:
+    """Most templates drop a message whose role they do not know, and say nothing."""
+    if (role := written.strip().lower()) in _ROLES:
+        return role
+    warn_once(f"The data has messages of the role {written!r:.40}, which a template may leave out.")
+    return written
 
 
 def _tool_call(call: Any) -> Any:

@@ -18,7 +18,9 @@ class Spill:
     """A list of byte strings in a file that has no name, so that no crash leaves it behind."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        # /tmp is often held in memory, and /var/tmp is not.
+        on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+        self._file = tempfile.TemporaryFile(dir="/var/tmp" if on_disk else None)  # noqa: SIM115
         self._ends = array("Q", [0])
         weakref.finalize(self, self._file.close)
 

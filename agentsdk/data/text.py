@@ -10,7 +10,7 @@ from pathlib import Path
 
 from agentsdk.errors import DataError
 from agentsdk.limits import MIB, Limit, LimitError
-from agentsdk.log import logger
+from agentsdk.log import warn_once
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -21,7 +21,7 @@ _MARKS = {
 }
 # Western text has few accents in a row, and none of the bytes that Windows-1252 leaves undefined.
 _NOT_WESTERN = re.compile(rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}")
-_UNDECODED = re.compile("[\0\udc80-\udcff]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_lines(path: Path, limit: Limit) -> Iterator[str]:
@@ -33,7 +33,9 @@ def read_lines(path: Path, limit: Limit) -> Iterator[str]:
             while line := file.readline(limit.size + 1):
                 number += 1
                 limit.check_size(len(line))
-                if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+                if "\0" in line:
+                    raise DataError(f"{path}, line {number}: a NUL character. Is this file text?")
+                if not line.isascii() and _UNDECODED.search(line):
                     raise DataError(
                         f"{path}, line {number}: this is not {encoding} text, or it mixes "
                         "encodings. Save the file as UTF-8."
@@ -62,7 +64,7 @@ def _encoding(path: Path) -> str:
     if abs(even - odd) > len(start) / 8:
         return "utf-16-be" if even > odd else "utf-16-le"
     if _is_windows_1252(path):
-        logger.warning(f"{path} is not UTF-8, so it is read as Windows-1252.")
+        warn_once(f"{path} is not UTF-8, so it is read as Windows-1252.")
         return "cp1252"
     return "utf-8"
 

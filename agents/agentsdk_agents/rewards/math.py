@@ -9,7 +9,7 @@ from typing import NamedTuple
 from agentsdk import DataError
 from agentsdk_agents.rewards.checker import CHECKERS
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:E[-+]?\d\d?|e[-+]\d\d)?|\.\d+"
 _NUMBER = re.compile(
     rf"(?P<minus>(?<![\w)])-)?(?:\\?[$€£])?(?P<digits>(?<![.\d])(?:{_DIGITS})|\d+)"
     r"(?:/(?P<divisor>0*[1-9]\d*))?(?P<percent> ?\\?%)?"
@@ -51,9 +51,8 @@ def _reference(answer: str) -> str:
     answer = answer.replace("−", "-")
     reference = _marked_answer(answer) or answer.strip()
     if _number(reference) is None:
-        is_prose = len(_WORD.findall(re.sub(r"\{[^{}]*\}", "", reference))) > 2
         is_blank = _bare(reference) in ("", "NaN")
-        if is_prose or is_blank or not CHECKERS.can_read(_boxed_form(reference)):
+        if is_blank or _is_prose(reference) or not CHECKERS.can_read(_boxed_form(reference)):
             raise DataError(
                 f"The reference answer {answer!r:.120} cannot be read as mathematics. "
                 "Give the answer alone, after #### or in \\boxed{}."
@@ -69,8 +68,15 @@ def _marked_answer(text: str) -> str | None:
     line, _, below = rest.strip().partition("\n")
     if hashes and (not below or _number(line) is not None):  # not a Markdown heading
         return line
-    labelled: list[str] = _LABEL.findall(text)
-    return labelled[-1] if labelled and _bare(labelled[-1]) else None
+    for label in list(_LABEL.finditer(text))[-1:]:
+        opens_a_solution = _is_prose(label[1]) and text[label.end() :].strip()
+        if _bare(label[1]) and not opens_a_solution:
+            return label[1]
+    return None
+
+
+def _is_prose(text: str) -> bool:
+    return len(_WORD.findall(re.sub(r"\{[^{}]*\}", "", text))) > 2
 
 
 def _boxed(text: str) -> str | None:

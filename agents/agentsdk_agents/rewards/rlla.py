@@ -1,4 +1,4 @@
-"""The reward of ToolRL's rlla data: the form of a reply, and how near its calls are to the truth."""
+"""The reward of ToolRL's rlla data: a reply's form, and how near its calls are to the truth."""
 
 import json
 import re
@@ -17,19 +17,13 @@ class _Call(NamedTuple):
     parameters: dict[str, Any]
 
 
-def rlla_reward(
-    response: str, ground_truth: str | None = None, *, answer: str | None = None
-) -> dict[str, float]:
-    """`format_reward` is 0 or 1, and `accuracy_reward` lies between -3 and 3.
-
-    `answer` is the field under which a row in verl's layout hands over its ground truth.
-    """
-    truth = answer if ground_truth is None else ground_truth
-    if not isinstance(truth, str):
-        raise DataError(f"The rlla reward needs a ground truth that is text, not {truth!r:.80}.")
+def rlla_reward(response: str, ground_truth: str) -> dict[str, float]:
+    """`format_reward` is 0 or 1, and `accuracy_reward` lies between -3 and 3."""
+    if not isinstance(ground_truth, str):
+        raise DataError(f"The rlla reward needs text as ground truth, not {ground_truth!r:.80}.")
     return {
-        "format_reward": float(_has_form(response.strip(), truth)),
-        "accuracy_reward": _accuracy(response, truth),
+        "format_reward": float(_has_form(response.strip(), ground_truth)),
+        "accuracy_reward": _accuracy(response, ground_truth),
     }
 
 

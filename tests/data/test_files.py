@@ -1,0 +1,184 @@
+"""However a file was saved, it gives what the clean file gives, or an error with file and line."""
+
+import csv
+import gzip
+import io
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentsdk.data import load_rows
+from agentsdk.errors import DataError
+
+PAIRS = [('Zoë’s 2, plus 3; "so"?\nSay it.', "007"), ("Half of 3?", "1.50"), ("Is it?", "true")]
+RECORDS = [{"question": question, "answer": answer} for question, answer in PAIRS]
+ROWS = [{**r, "raw_prompt": [{"role": "user", "content": r["question"]}]} for r in RECORDS]
+
+
+def table(pairs=PAIRS, header=("question", "answer"), delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *pairs])
+    return text.getvalue()
+
+
+def json_lines(records=RECORDS):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+
+    def read(name, content):
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return list(load_rows(folder / name))
+
+    return read
+
+
+CLEAN = {
+    "a.jsonl": json_lines(),
+    "a.json": json.dumps(RECORDS, indent=2, ensure_ascii=False),
+    "a.csv": table(),
+    "a.tsv": table(delimiter="\t"),
+}
+SAVED_AS = {
+    "clean": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "other case": lambda text: text.replace("question", " Question ").encode(),
+}
+
+
+@pytest.mark.parametrize("name", CLEAN)
+@pytest.mark.parametrize("habit", SAVED_AS)
+def test_any_way_of_saving_gives_the_same_rows(read, name, habit):
+    assert read(name + ".gz" * (habit == "gzip"), SAVED_AS[habit](CLEAN[name])) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", table(delimiter=";")),
+        ("a.csv", table(delimiter="\t")),
+        ("A.CSV", "sep=;\n" + table(delimiter=";")),
+        ("a.csv", "Problems\n\n" + table()),
+        ("a.csv", "Problems;\n;\n" + table(delimiter=";") + ";\n"),
+        ("a.csv", "Problems, hard ones, 2026\n" + table(delimiter=";")),
+        ("a.csv", "Exported by,Kim\n" + table()),
+        ("a.csv", table([(*pair, "") for pair in PAIRS], ("question", "answer", ""))),
+        ("a.csv", table(PAIRS[:1]) + "\ufeff" + table(PAIRS[1:])),
+        ("a.json", json_lines()),
+        ("a.json", json.dumps({"version": 1, "data": RECORDS})),
+        ("a.jsonl", json.dumps(RECORDS)),
+        ("a.jsonl", "\n".join(json.dumps(record, indent=1) for record in RECORDS)),
+    ],
+)
+def test_layouts(read, name, text):
+    assert read(name, text) == ROWS
+
+
+def test_a_header_needs_no_known_name_and_no_second_column(read):
+    games = [{"board": "x;o", "turn": "answer"}, {"board": "o", "turn": "2"}]
+    assert read("a.csv", "board,turn\nx;o,answer\no,2\n") == games
+    assert read("a.csv", "Games\nboard,turn\nx;o,answer\no,2\n") == games
+    assert [row["question"] for row in read("a.csv", 'question\na;b\n"c, d"\n')] == ["a;b", "c, d"]
+
+
+def test_large_integers_keep_their_digits(read):
+    assert read("a.jsonl", f'{{"label": {3**70}}}')[0]["answer"] == 3**70
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", '{"a": 1}\n\n{"a": \n', "a.jsonl, line 3: not JSON"),
+        ("a.jsonl", '{"a": 1}\n7\n', "line 2: a row must map"),
+        ("a.jsonl", '{"label": 1, "label": 2}', "line 1: the key 'label' appears twice"),
+        ("a.jsonl", '{"label": 1, "Label": 2}', "line 1: two columns are named 'label'"),
+        ("a.jsonl", '{"prompt": "\\ud83d"}', "line 1: .*surrogates"),
+        ("a.json", '[\n{"a": 1},\n{"prompt": 5}\n]', "line 3: prompt must be text or a list"),
+        ("a.json", '[\n{"a": 1},\n', "never closed"),
+        ("a.json", json.dumps({"train": RECORDS, "test": RECORDS}), "under train and test"),
+        ("a.csv", 'question,answer\n"a\nb",1\nc, d,2\n', "line 4: 3 cell"),
+        ("a.csv", 'question,answer\na,1\n"b,2\nc,3\n', "line 3: unexpected end"),
+        ("a.csv", "question,x,x\na,1,2\n", "line 1: two columns are named 'x'"),
+        ("a.csv", "question\né\n".encode() + "è\n".encode("cp1252"), "line 3: .*mixes encodings"),
+        ("a.csv", "question\n一加一等于几\n".encode("gbk"), "line 2: .*Save the file as UTF-8"),
+        ("a.csv", "question,answer\n", "no rows"),
+        ("a.csv.gz", gzip.compress(table().encode())[:-12], "a.csv.gz cannot be read"),
+        ("a.parquet", "PAR1 and no more", "cannot be read as Parquet"),
+        ("a.xlsx", "PK", "does not tell its format"),
+    ],
+    ids=lambda value: ascii(value)[:30] if isinstance(value, str) else "bytes",
+)
+def test_errors_name_the_place_and_the_cause(read, name, content, message):
+    with pytest.raises(DataError, match=message):
+        read(name, content)
+
+
+def test_several_files_and_globs(tmp_path):
+    folder = tmp_path / "[old] data"
+    folder.mkdir()
+    (folder / "b.csv").write_text(table(PAIRS[1:]))
+    (folder / "a.jsonl").write_text(json_lines(RECORDS[:1]))
+    assert list(load_rows(folder / "*")) == ROWS
+    backwards = load_rows([folder / "b.csv", str(folder / "a.jsonl")])
+    assert backwards.take([2, 0, -2, 2]) == [ROWS[0], ROWS[1], ROWS[2], ROWS[0]]
+    assert backwards.fingerprint != load_rows(folder / "*").fingerprint
+    with pytest.raises(DataError, match=r"Did you mean 'a\.jsonl'"):
+        load_rows(folder / "a.json")
+
+
+def test_the_fingerprint_follows_content_not_location(tmp_path):
+    for name, records in [("a", RECORDS), ("b", RECORDS), ("c", RECORDS[::-1])]:
+        (tmp_path / f"{name}.jsonl").write_text(json_lines(records))
+    a, b, c = (load_rows(tmp_path / f"{name}.jsonl").fingerprint for name in "abc")
+    assert a == b != c
+    assert load_rows(RECORDS).fingerprint == load_rows(iter(RECORDS)).fingerprint
+    assert load_rows(RECORDS).fingerprint != load_rows(RECORDS[::-1]).fingerprint
+
+
+cells = st.text(st.sampled_from([*"ab 0.,;\t|\"'\n[{é€", "\u2028"]), min_size=1).filter(str.strip)
+
+
+@settings(max_examples=150)
+@given(
+    pairs=st.lists(st.tuples(cells, cells), min_size=1, max_size=4),
+    delimiter=st.sampled_from(",;\t|J"),
+    habit=st.sampled_from(["clean", "crlf", "utf-16", "byte-order mark", "gzip"]),
+)
+def test_any_text_comes_back_as_it_was_written(read, pairs, delimiter, habit):
+    if delimiter == "J":
+        name, text = "a.jsonl", json_lines([{"question": q, "answer": a} for q, a in pairs])
+    else:
+        name, text = "a.csv", table(pairs, delimiter=delimiter)
+    assert [(r["question"], r["answer"]) for r in read(name, SAVED_AS[habit](text))] == pairs
+
+
+@settings(max_examples=300)
+@given(
+    name=st.sampled_from(list(CLEAN)),
+    habit=st.sampled_from(list(SAVED_AS)),
+    start=st.integers(0, 200),
+    length=st.integers(0, 30),
+    patch=st.binary(max_size=4) | cells.map(str.encode),
+)
+def test_a_damaged_file_gives_rows_or_our_error(read, name, habit, start, length, patch):
+    content = SAVED_AS[habit](CLEAN[name])
+    try:
+        rows = read(name, content[:start] + patch + content[start + length :])
+    except DataError as error:
+        assert name in str(error)
+    else:
+        assert rows and all(isinstance(row, dict) for row in rows)
