@@ -26,6 +26,8 @@ _STAND_IN = "agentsdk-stand-in"
 _EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
 # Put inside a special token that a message merely spells out; the text is encoded in pieces there.
 _CUT = "@agentsdk-cut@"
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_NO_PARAMETERS = {"type": "object", "properties": {}}
 
 
 class Template:
@@ -38,8 +40,8 @@ class Template:
         end_ids: Iterable[int] = (),
     ) -> None:
         self.tokenizer = tokenizer
-        # Templates that print the date get the run's first day, so that prompts never drift.
-        self._switches = {"strftime_now": started.strftime, **(switches or {})}
+        tokenizer.chat_template = _stop_the_clock(tokenizer.chat_template, started)
+        self._switches = dict(switches or {})
         special = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
         longest_first = sorted(special, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -125,7 +127,11 @@ class Template:
         return [token for piece in text.split(_CUT) for token in encode(piece)]
 
 
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+def _stop_the_clock(source: Any, started: datetime) -> Any:
+    """Templates that print the date get the run's first day, so that prompts never drift."""
+    if isinstance(source, dict):
+        return {name: _stop_the_clock(text, started) for name, text in source.items()}
+    return _CLOCK.sub(lambda call: repr(started.strftime(call[2])), source)
 
 
 def load_template(policy: PolicyConfig, started: datetime, tokenizer: Any = None) -> Template:

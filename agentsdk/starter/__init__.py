@@ -29,10 +29,11 @@ def init(folder: str | PathLike[str]) -> None:
 def arithmetic_files() -> dict[str, str]:
     """Sums of two numbers. No pair of `eval.jsonl` is in `train.jsonl`, in either order."""
     rng = random.Random(0)
-    pairs = [[a, b] for a in range(2, 26) for b in range(a, 26)]
+    pairs = [[a, b] for a in range(1, 21) for b in range(a, 21)]
     rng.shuffle(pairs)
     lines = []
     for pair in pairs:
         a, b = rng.sample(pair, 2)
-        lines.append(json.dumps({"question": f"What is {a} + {b}?", "answer": str(a + b)}) + "\n")
+        row = {"question": f"What is {a}+{b}? Answer briefly.", "answer": str(a + b)}
+        lines.append(json.dumps(row) + "\n")
     return {"eval.jsonl": "".join(lines[:96]), "train.jsonl": "".join(lines[96:])}

@@ -11,8 +11,13 @@ from typing import Any
 
 from agentsdk.records import ToolCall
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
-_BARE_CALL = re.compile(r'\s*(?:<\|python_tag\|>)?\s*(?=\{\s*"(?:name"|type":\s*"function"))')
+_OPEN = "<tool_call>"
+_BLOCK_END = re.compile("</tool_call>|(?=<tool_call>)")
+# With no tag around it, JSON is a call only if it begins as one: {"name": "Ada"} may be an answer.
+_BARE_CALL = re.compile(
+    r'\s*(?:<\|python_tag\|>\s*)?(?=\{\s*(?:"type":\s*"function",\s*)?'
+    r'"name":\s*"[^"]*",\s*"(?:parameters|arguments)")'
+)
 _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 _FUNCTION = re.compile(r"<function=([^<>\n]*)>")
 _PARAMETER = re.compile(r"<parameter=([^<>\n]*)>")
@@ -29,36 +34,40 @@ _DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)
 def read_calls(text: str, schemas: Sequence[dict[str, Any]] = ()) -> tuple[str, list[ToolCall]]:
     """The text without its calls, and the calls. `schemas` give XML arguments their types."""
     if schemas and (bare := _BARE_CALL.match(text)):
-        calls, end = _json_calls(text[bare.end() :])
-        return text[bare.end() + end :], calls
-    rest, *blocks = text.split(_OPEN)
-    calls, texts = [], [rest]
-    for block in blocks:
-        if block.lstrip().startswith("<function="):
-            body, _, after = block.partition(_CLOSE)
-            calls += _xml_calls(body, schemas)
-        else:  # JSON is read before the closing tag is sought, which a string may hold
-            found, end = _json_calls(block)
+        calls, end = _json_calls(text, bare.end())
+        return "" if calls[-1].error else text[end:], calls
+    calls, texts, place = [], [], 0
+    while (start := text.find(_OPEN, place)) >= 0:
+        texts.append(text[place:start])
+        start = _skip_separators(text, start + len(_OPEN))
+        if text.startswith("<function=", start):
+            place = _block_end(text, start)
+            calls += _xml_calls(text[start:place], schemas)
+        else:  # JSON is read before the next tag is sought, since a string may hold one
+            found, end = _json_calls(text, start)
             calls += found
-            after = block[end:].partition(_CLOSE)[2]
-        texts.append(after)
-    return "".join(texts), calls
+            place = _block_end(text, end)
+    return "".join([*texts, text[place:]]), calls
 
 
-def _json_calls(text: str) -> tuple[list[ToolCall], int]:
-    """The run of JSON objects at the start of `text`, and where it ends."""
+def _block_end(text: str, start: int) -> int:
+    """After the closing tag; where that was left out, at the next call or the end."""
+    end = _BLOCK_END.search(text, start)
+    return end.end() if end else len(text)
+
+
+def _json_calls(text: str, start: int) -> tuple[list[ToolCall], int]:
+    """The run of JSON objects at `start`, and where it ends or stops making sense."""
     calls: list[ToolCall] = []
-    end = _skip_separators(text, 0)
-    while not calls or text.startswith("{", end):
+    while not calls or text.startswith("{", start):
         try:
-            value, end = _DECODER.raw_decode(text, end)
+            value, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            close = text.find(_CLOSE, end)
-            broken = ToolCall("", {}, error=f"the call is not valid JSON: {error}")
-            return [*calls, broken], len(text) if close < 0 else close
+            reason = getattr(error, "msg", error)
+            return [*calls, ToolCall("", {}, error=f"the call is not valid JSON: {reason}")], start
         calls += map(_as_call, value if isinstance(value, list) and value else [value])
-        end = _skip_separators(text, end)
-    return calls, end
+        start = _skip_separators(text, end)
+    return calls, start
 
 
 def _skip_separators(text: str, start: int) -> int:
