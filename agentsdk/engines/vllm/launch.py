@@ -152,7 +152,7 @@ def serve_command(
     if device.accelerator and engine.share_devices:
         memory = _SHARED_MEMORY / len(config.bases())
         arguments += ["--enable-sleep-mode", "--gpu-memory-utilization", f"{memory:.2f}"]
-    return [*_program(engine), *arguments, *engine.args]
+    return [*_program(engine), *arguments, *device.vllm_arguments, *engine.args]
 
 
 def serve_environment(device: Device, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -193,11 +193,8 @@ def _device_environments(
     engine, device = engine_of(policies), find_device(config.trainer.device)
     if device.visible_variable is None:
         return [{}] * engine.servers
-    import torch
-
     listed = os.environ.get(device.visible_variable)
-    count = torch.get_device_module(device.type).device_count()
-    visible = listed.split(",") if listed else [str(index) for index in range(count)]
+    visible = listed.split(",") if listed else _all_devices(device)
     first, width = _first_device(config, policies), engine.tensor_parallel
     starts = range(first, first + engine.servers * width, width)
     if starts.stop > len(visible):
@@ -206,6 +203,12 @@ def _device_environments(
             "Lower engine.servers or engine.tensor_parallel, or set engine.share_devices."
         )
     return [{device.visible_variable: ",".join(visible[i : i + width])} for i in starts]
+
+
+def _all_devices(device: Device) -> list[str]:
+    import torch
+
+    return [str(index) for index in range(torch.get_device_module(device.type).device_count())]
 
 
 def _first_device(config: Config, policies: Mapping[str, PolicyConfig]) -> int:

@@ -117,8 +117,7 @@ class Updates:
 
     async def _pause(self, member: Member) -> None:
         if member.up and not await self.still_held(member):
-            member.up = False  # it restarted unseen: it takes this update, then is checked
-            await member.identify()
+            await member.identify()  # it restarted unseen, and this update mends that
         await member.pause()
 
     async def _write(self, policy: str, label: str, weights: Weights) -> "Sent":
