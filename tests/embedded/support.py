@@ -15,7 +15,9 @@ def engine_for(folder, model=None, **keys):
 
 
 def plain_model(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").eval()
+    return AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32
+    )
 
 
 def tokens(count, seed=0):

@@ -1,12 +1,14 @@
 """The default engine: a transformers model in this process.
 
 engine     takes requests and weights, and runs one step at a time off the event loop
+decoder    is what the engine asks of the two ways to run a model
 batched    picks the tokens of a step and runs them as one flat batch
 tree       knows which prefixes are cached, and in which slots
 attention  lets each token of a flat batch see its ancestors alone
 plain      serves the models that a flat batch cannot steer
 probe      finds out at start which of the two a model needs
 sampling   turns logits into tokens and logprobs
+weights    copies a stream of tensors into the model
 """
 
 from agentsdk.engines.embedded.engine import EmbeddedEngine

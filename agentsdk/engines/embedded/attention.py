@@ -124,7 +124,7 @@ def _attention(
         attn_mask=bias,
         scale=scale,
     )
-    return output[0].unflatten(1, (len(query), -1)).transpose(0, 1)
+    return torch.unflatten(output[0], 1, (len(query), -1)).transpose(0, 1)
 
 
 def plan_blocks(runs: list[Run], call_cost: int, device: torch.device) -> list[Block]:
