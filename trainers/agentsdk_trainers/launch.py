@@ -38,6 +38,8 @@ async def run_training(
 ) -> TrainResult:
     data = _load_and_check(config, agent)
     fingerprints = {key: rows.fingerprint for key, rows in data.items()}
+    if agent:
+        fingerprints["agent"] = agent.__qualname__
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(RunFolder(config, "train", fingerprints))
         checkpoint = _rewind(folder, config)
