@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from agentsdk.config.loading import load_config
     from agentsdk.data import load_rows
     from agentsdk.doctor import diagnose
+    from agentsdk.endpoint import Endpoint
     from agentsdk.engines.base import Generation, Request
     from agentsdk.engines.vllm import parse_generation
     from agentsdk.errors import AgentSDKError, ConfigError, DataError, EngineError, RunError
@@ -31,6 +32,7 @@ _MODULES = {
     "config.loading": ("load_config",),
     "data": ("load_rows",),
     "doctor": ("diagnose",),
+    "endpoint": ("Endpoint",),
     "engines.base": ("Generation", "Request"),
     "engines.vllm": ("parse_generation",),
     "errors": ("AgentSDKError", "ConfigError", "DataError", "EngineError", "RunError"),
@@ -52,6 +54,7 @@ __all__ = [
     "Config",
     "ConfigError",
     "DataError",
+    "Endpoint",
     "EngineError",
     "Generation",
     "Reply",

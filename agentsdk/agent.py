@@ -6,11 +6,12 @@ import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
 
 from agentsdk.chat import Chat, Prompt, as_messages
+from agentsdk.endpoint import Endpoint
 from agentsdk.engines.base import Generation
 from agentsdk.fields import accepted_fields
 from agentsdk.grading import Score, as_components, finite_number
@@ -21,6 +22,9 @@ from agentsdk.scope import NOT_GIVEN, Scope, Transcript
 from agentsdk.seeds import derive_seed
 from agentsdk.token_level import TokenLevel
 from agentsdk.tools.tool import ToolSource
+
+if TYPE_CHECKING:
+    from openai import AsyncOpenAI
 
 AGENTS: "Registry[type[Agent]]" = Registry("agent")
 register = AGENTS.register
@@ -121,6 +125,35 @@ class Agent:
         replies = (chat.last_reply for chat in reversed([*chats, *own]) if chat.last_reply)
         rewards = {name: value for name, value in scope.returned.items() if value is not None}
         return CallResult(next(replies, None), chats, returned, rewards)
+
+    def endpoint(self, role: str, *, train: bool = True, **overrides: Any) -> Endpoint:
+        """Where any library or child process can send chat completions, to be recorded as `role`.
+
+        The rollout's sampling settings, with `overrides`, win over those of the client.
+        """
+        from agentsdk.endpoint.recorder import Recorder
+
+        rollout, key = self._scope.rollout, repr((role, train, overrides))
+        if key not in self._scope.endpoints:
+            params = rollout.runner.sampling_params(rollout.evaluation)
+            sampling = checked_sampling(params, overrides).model_dump()
+            server = rollout.runner.endpoints
+            self._scope.endpoints[key] = server.open(Recorder(self._scope, role, train, sampling))
+            rollout.cleanup.callback(server.revoke, self._scope.endpoints[key])
+        return self._scope.endpoints[key]
+
+    def openai(self, role: str, *, train: bool = True, **overrides: Any) -> "AsyncOpenAI":
+        """A client of `endpoint(role)`, closed with the rollout."""
+        from openai import AsyncOpenAI, DefaultAsyncHttpxClient
+
+        endpoint = self.endpoint(role, train=train, **overrides)
+        # Plain HTTP on loopback: no proxy, and no certificates, which are slow to load.
+        http = DefaultAsyncHttpxClient(trust_env=False, verify=False)
+        client = AsyncOpenAI(
+            base_url=endpoint.base_url, api_key=endpoint.api_key, http_client=http, timeout=None
+        )
+        self._scope.rollout.cleanup.push_async_callback(client.close)
+        return client
 
     @property
     def tokenizer(self) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentsdk.config import Sampling
 from agentsdk.policy import ApiPolicy, Policy, checked_sampling, with_retries
@@ -14,6 +14,16 @@ from agentsdk.tools.tool import ToolResult, ToolSource, as_tools, run_calls
 
 Prompt = str | Sequence[Mapping[str, Any]]
 _UNLIMITED_ROOM = 2**31
+
+
+class Mark(NamedTuple):
+    """A moment in a chat. Its lists only grow, so lengths are enough to go back to it."""
+
+    chat: "Chat"
+    ids: list[int]
+    tokens: int
+    covered: int
+    messages: int
 
 
 class Chat(Transcript):
@@ -31,6 +41,7 @@ class Chat(Transcript):
         self._policy = scope.rollout.runner.policy_for(role)
         super().__init__(chat_id, role, train and self._policy.config.trained)
         self._scope = scope
+        self._wants_training = train
         self._tools = as_tools(tools)
         self._schemas = [tool.schema for tool in self._tools.values()]
         if any(tool.gives_reward for tool in self._tools.values()):
@@ -72,12 +83,7 @@ class Chat(Transcript):
     def fork(self, role: str | None = None, *, train: bool | None = None) -> "Chat":
         """A branch that starts unscored, and holds the tokens so far without training on them."""
         self._require_idle()
-        role = role or self.role
-        chat_id = self._scope.new_id(role, [self.id, len(self._messages)])
-        train = self.train if train is None else train
-        fork = Chat(self._scope, chat_id, role, list(self._messages), self._tools.values(), train)
-        if getattr(fork._policy, "template", None) is getattr(self._policy, "template", None):
-            fork._ids, fork._covered = list(self._ids), self._covered
+        fork = self._fork_at(self._mark(), role or self.role, train)
         fork.last_reply = self.last_reply
         return fork
 
@@ -98,7 +104,8 @@ class Chat(Transcript):
     async def call_tools(self, reply: Reply) -> list[ToolResult]:
         """Run a reply's calls side by side, and append their results in call order."""
         limits = self._scope.rollout.runner.config.tools
-        results = await run_calls(reply.tool_calls, self._tools, limits)
+        with self._scope.rollout.noting_faults():
+            results = await run_calls(reply.tool_calls, self._tools, limits)
         for call, result in zip(reply.tool_calls, results, strict=True):
             self.add("tool", result.text, name=call.name, tool_call_id=call.id)
             if result.reward is not None:
@@ -116,6 +123,28 @@ class Chat(Transcript):
             await self.call_tools(reply)
             reply = await self.reply(sampling_params, **overrides)
         return reply
+
+    def _mark(self) -> Mark:
+        return Mark(self, self._ids, len(self._ids), self._covered, len(self._messages))
+
+    def _stands_at(self, mark: Mark) -> bool:
+        return len(self._messages) == mark.messages and not self._replying
+
+    def _fork_at(self, mark: Mark, role: str, train: bool | None) -> "Chat":
+        chat_id = self._scope.new_id(role, [self.id, mark.messages])
+        messages, tools = self._messages[: mark.messages], self._tools.values()
+        fork = Chat(
+            self._scope,
+            chat_id,
+            role,
+            messages,
+            tools,
+            self._wants_training if train is None else train,
+        )
+        # Another policy may have another tokenizer; then the fork starts from the messages.
+        if getattr(fork._policy, "template", None) is getattr(self._policy, "template", None):
+            fork._ids, fork._covered = mark.ids[: mark.tokens], mark.covered
+        return fork
 
     async def _sample(self, policy: Policy, sampling: Sampling) -> Reply:
         ids, rollout, template = self._prompt_ids(policy), self._scope.rollout, policy.template
@@ -143,7 +172,8 @@ class Chat(Transcript):
     async def _ask(self, policy: ApiPolicy, sampling: Sampling) -> Reply:
         seed = derive_seed(self._scope.rollout.seed, self.id, self._turns)
         arguments = (self._messages, self._schemas, sampling, seed)
-        reply = await with_retries(policy.client.reply, *arguments, retries=policy.retries)
+        with self._scope.rollout.noting_faults():
+            reply = await with_retries(policy.client.reply, *arguments, retries=policy.retries)
         if reply.finish_reason != "context":
             self._record(reply)
         return reply

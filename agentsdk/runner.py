@@ -1,6 +1,7 @@
 """Runs groups of rollouts. Every rollout gets an id, a deadline and exactly one outcome."""
 
 import asyncio
+import functools
 import statistics
 import time
 import traceback
@@ -15,7 +16,7 @@ import anyio
 from agentsdk.agent import AGENTS, Agent, play
 from agentsdk.config import DEFAULT_POLICY, Config
 from agentsdk.engines.base import Engine
-from agentsdk.errors import EngineError, RunError
+from agentsdk.errors import RunError
 from agentsdk.grading import Grader
 from agentsdk.log import warn_once
 from agentsdk.policy import ApiPolicy, Policy, context_length
@@ -28,6 +29,7 @@ from agentsdk.threads import gather
 
 if TYPE_CHECKING:
     from agentsdk.data import Rows
+    from agentsdk.endpoint.server import EndpointServer
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,15 @@ class Runner:
         with anyio.CancelScope(shield=True):
             await self._stack.aclose()
 
+    @functools.cached_property
+    def endpoints(self) -> "EndpointServer":
+        """Started when an agent first asks for an endpoint."""
+        from agentsdk.endpoint.server import EndpointServer
+
+        server = EndpointServer()
+        self._stack.push_async_callback(server.close)
+        return server
+
     def policy_for(self, role: str) -> Policy | ApiPolicy:
         return self._by_role.get(role) or self._by_role[None]
 
@@ -127,8 +138,11 @@ class Runner:
             began = time.perf_counter()
             await self._play_until_deadline(agent, scope, rollout)
             rollout.seconds = time.perf_counter() - began
-        if live.fatal:
-            raise live.fatal
+        if isinstance(live.fault, RunError):
+            raise live.fault
+        if live.fault:
+            rollout.status, rollout.engine_failed = "failed", True
+            rollout.error = "".join(traceback.format_exception(live.fault))
         self._settle(scope, rollout)
         return rollout
 
@@ -138,16 +152,16 @@ class Runner:
         seconds = self.config.rollout.timeout
         with anyio.move_on_after(seconds) as deadline:
             try:
-                await play(agent, scope, given={})
-            except RunError:
-                raise
+                with scope.rollout.noting_faults():
+                    await play(agent, scope, given={})
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 if isinstance(error, asyncio.CancelledError) and _being_cancelled():
                     raise
                 rollout.status, rollout.error = "failed", traceback.format_exc()
-                rollout.engine_failed = _caused_by_engine(error)
             finally:
                 scope.rollout.ended = True
+                with anyio.CancelScope(shield=True):
+                    await scope.rollout.cleanup.aclose()
         if deadline.cancelled_caught:
             rollout.status = "timeout"
             rollout.error = f"The rollout passed rollout.timeout, {seconds:g} s."
@@ -201,14 +215,6 @@ def _being_cancelled() -> bool:
     """False where an agent merely awaited a task of its own that had been cancelled."""
     task = asyncio.current_task()
     return task is not None and task.cancelling() > 0
-
-
-def _caused_by_engine(error: BaseException | None) -> bool:
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(_caused_by_engine, error.exceptions))
-    return error is not None and (
-        isinstance(error, EngineError) or _caused_by_engine(error.__cause__)
-    )
 
 
 def _mean_over_chats(samples: Sequence[Sample]) -> Rewards:

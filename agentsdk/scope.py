@@ -3,14 +3,16 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import orjson
 
 from agentsdk.config import Sampling
+from agentsdk.endpoint import Endpoint
 from agentsdk.engines.base import Generation, Request
-from agentsdk.errors import RunError
+from agentsdk.errors import EngineError, RunError
 from agentsdk.grading import Components, Score, as_components
 from agentsdk.log import warn_once
 from agentsdk.policy import Policy
@@ -39,8 +41,18 @@ class LiveRollout:
     notes: list[str] = field(default_factory=list)
     out_of_context: bool = False
     ended: bool = False
-    fatal: RunError | None = None
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+    fault: RunError | EngineError | None = None
     """Kept here too, so that an agent's own `except` cannot hide it from the runner."""
+
+    @contextmanager
+    def noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (RunError, EngineError) as error:
+            if not isinstance(self.fault, RunError):
+                self.fault = error
+            raise
 
     async def generate(
         self, policy: Policy, ids: list[int], sampling: Sampling, role: str, chat_id: str, turn: int
@@ -53,11 +65,8 @@ class LiveRollout:
         request = Request(
             ids, sampling, seed, policy.name, role, self.group_id, self.rollout_id, chat_id
         )
-        try:
+        with self.noting_faults():
             return await policy.generate(request)
-        except RunError as error:
-            self.fatal = error
-            raise
 
 
 class Transcript:
@@ -97,6 +106,7 @@ class Scope:
     returned: Components = field(default_factory=dict)
     by_role: dict[str, Transcript] = field(default_factory=dict)
     """Holds what `Agent.reward` set for each role."""
+    endpoints: dict[str, Endpoint] = field(default_factory=dict)
     _opened: Counter[str] = field(default_factory=Counter)
 
     def new_id(self, name: str, content: object) -> str:

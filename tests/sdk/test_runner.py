@@ -64,7 +64,7 @@ def test_an_engine_fault_fails_its_rollout_alone_and_is_not_held_against_the_pol
     assert rollouts[1].rewards == {}
 
 
-def test_an_agent_cannot_hide_an_error_that_must_stop_the_run():
+def test_an_agent_cannot_hide_the_machinerys_faults():
     @agent_of
     async def agent(self, params):
         with suppress(Exception):
@@ -72,6 +72,8 @@ def test_an_agent_cannot_hide_an_error_that_must_stop_the_run():
 
     with pytest.raises(RunError, match="stale weights"):
         run_group(agent, ROW, RunError("stale weights"))
+    rollouts = run_group(agent, ROW, EngineError("bad ids", retryable=False))
+    assert {(r.status, r.engine_failed) for r in rollouts} == {("failed", True)}
 
 
 def test_an_agent_that_exits_or_awaits_a_cancelled_task_merely_fails():
@@ -157,7 +159,7 @@ def test_what_rollouts_share_is_set_up_once_and_closed():
 
 
 def test_a_failed_set_up_stops_the_run():
-    with pytest.raises(RunError, match="Retriever could not be set up.*no such index"):
+    with pytest.raises(RunError, match=r"Retriever could not be set up.*no such index"):
         run_group(Retriever, ROW, "x", agent_options={"index": "missing"})
 
 
