@@ -80,8 +80,27 @@ def local(model, tmp_path_factory):
     )
 
 
-def megatron(model, layout, **trainer):
-    return parity_config(model, backend="megatron", **LAYOUTS[layout], **trainer)
+@pytest.fixture(scope="module")
+def ranks(model, tmp_path_factory):
+    """Call a function on the ranks of a layout."""
+
+    def call(function, family, layout, *args, dtype="float32"):
+        config = parity_config(model(family), backend="megatron", dtype=dtype, **LAYOUTS[layout])
+        return on_ranks(tmp_path_factory.mktemp("ranks"), function, config, *args)
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def unbroken(ranks, tmp_path_factory):
+    """Each rank's trace, and a folder with the first step's checkpoint and the last's model."""
+
+    @functools.cache
+    def run(family, layout, dtype):
+        folder = tmp_path_factory.mktemp("unbroken")
+        return ranks(trace_and_export, family, layout, folder, dtype=dtype), folder
+
+    return run
 
 
 def trace_and_export(config, folder):
@@ -97,17 +116,18 @@ def trace_and_export(config, folder):
 def resume(config, checkpoint):
     backend = Whole(config)
     backend.load(checkpoint)
-    return finish(backend)
+    return two_more_steps(backend)
 
 
-def finish(backend):
+def two_more_steps(backend):
     step(backend, PACKS)
     step(backend, PACKS)
     return weights_of(backend)
 
 
-def change(end, start):
-    return {name: weight - start[name] for name, weight in end.items()}
+def off_course(end, traced):
+    """How far these weights' change is from the change that was traced."""
+    return distance({name: end[name] - traced.start[name] for name in end}, traced.change)
 
 
 @pytest.mark.parametrize(
@@ -119,53 +139,55 @@ def change(end, start):
         ("qwen3", "pp2-dp2"),
     ],
 )
-def test_agrees_with_the_local_back_end_and_exports(family, layout, model, local, tmp_path):
-    traces = on_ranks(tmp_path, trace_and_export, megatron(model(family), layout), tmp_path)
+def test_agrees_with_the_local_back_end_and_exports(family, layout, unbroken, local):
+    traces, folder = unbroken(family, layout, "float32")
 
-    for of_rank in traces:
-        distances = assert_agrees(of_rank, local(family))
+    distances, *_ = [assert_agrees(of_rank, local(family)) for of_rank in traces]
+
     print(family, layout, {key: f"{value:.1e}" for key, value in distances.items()})
     exported, problems = AutoModelForCausalLM.from_pretrained(
-        tmp_path / "model", output_loading_info=True
+        folder / "model", output_loading_info=True
     )
     assert not any(problems.values())
-    assert distance(change(dict(exported.named_parameters()), of_rank.start), of_rank.change) == 0
+    assert off_course(dict(exported.named_parameters()), traces[0]) == 0
     tied = exported.lm_head.weight is exported.model.embed_tokens.weight
     assert tied == (family != "llama")
 
 
-def test_a_checkpoint_moves_between_layouts_and_back_ends(model, local, tmp_path):
-    folder, expected = model("qwen3"), local("qwen3")
-    on_ranks(tmp_path, trace_and_export, megatron(folder, "tp2-pp2"), tmp_path)
-    config = parity_config(folder)
+def test_bfloat16_rounds_the_arithmetic_and_not_the_trained_weights(unbroken, local):
+    (traced, *_), _ = unbroken("qwen3", "tp2-dp2", "bfloat16")
+
+    error = distance(traced.gradient, local("qwen3").gradient)
+
+    print(f"bfloat16 gradient {error:.1e}")
+    assert 1e-4 < error < 0.05
+    assert distance(traced.start, local("qwen3").start) == 0
+
+
+@pytest.mark.parametrize(("layout", "dtype"), [("pp2-dp2", "float32"), ("tp2-dp2", "bfloat16")])
+def test_a_resumed_run_equals_the_unbroken_one(layout, dtype, unbroken, ranks):
+    (traced, *_), folder = unbroken("qwen3", layout, dtype)
+
+    end, *_ = ranks(resume, "qwen3", layout, folder / "checkpoint", dtype=dtype)
+
+    assert off_course(end, traced) == 0
+
+
+def test_a_checkpoint_moves_between_layouts_and_back_ends(unbroken, ranks, model, tmp_path):
+    (traced, *_), folder = unbroken("qwen3", "tp2-pp2", "float32")
+    config = parity_config(model("qwen3"))
     alone = LocalBackend(config, config.all_policies())
-    alone.load(tmp_path / "checkpoint")
-    alone.save(tmp_path / "local")
+    alone.load(folder / "checkpoint")
+    alone.save(tmp_path)
 
-    ends = [
-        on_ranks(tmp_path, resume, megatron(folder, "dp3"), tmp_path / "checkpoint")[0],
-        finish(alone),
-        on_ranks(tmp_path, resume, megatron(folder, "tp2-dp2"), tmp_path / "local")[0],
+    at_three_ranks, *_ = ranks(resume, "qwen3", "dp3", folder / "checkpoint")
+    from_local, *_ = ranks(resume, "qwen3", "tp2", tmp_path)
+
+    errors = [
+        off_course(end, traced) for end in (at_three_ranks, from_local, two_more_steps(alone))
     ]
-
-    for end in ends:
-        assert distance(change(end, expected.start), expected.change) < 1e-3
-
-
-@pytest.mark.parametrize(("dtype", "layout"), [("float32", "pp2-dp2"), ("bfloat16", "tp2-dp2")])
-def test_a_resumed_run_equals_the_unbroken_one(dtype, layout, model, local, tmp_path):
-    config = megatron(model("qwen3"), layout, dtype=dtype)
-    unbroken, *_ = on_ranks(tmp_path, trace_and_export, config, tmp_path)
-
-    end, *_ = on_ranks(tmp_path, resume, config, tmp_path / "checkpoint")
-
-    assert distance(change(end, unbroken.start), unbroken.change) == 0
-    # bfloat16 rounds the arithmetic, and never the weights that are trained.
-    assert distance(unbroken.start, local("qwen3").start) == 0
-    error = distance(unbroken.gradient, local("qwen3").gradient)
-    print(dtype, error)
-    assert error < 0.05
-    assert (error > 1e-4) == (dtype == "bfloat16")
+    print("moved", errors)
+    assert max(errors) < 1e-3
 
 
 class OnePackIsNan(ParityLoss):
@@ -174,22 +196,21 @@ class OnePackIsNan(ParityLoss):
         return loss * (math.nan if 0 in pack.samples else 1), metrics
 
 
-def steps_around_bad_input(config, other_checkpoint):
+def steps_around_bad_input(config, llama_checkpoint):
     backend = Whole(config)
-    assert backend.score(POLICY, []) == []
-    with pytest.raises(RunError, match=r"it lacks default\.model\.layers\.\d\.self_attn\.._norm"):
-        backend.load(other_checkpoint)
     step(backend, PACKS)
     assert math.isnan(backend.update(POLICY, PACKS, OnePackIsNan(), LR)["grad_norm"])
     assert backend.update(POLICY, [], ParityLoss(), LR) == {"grad_norm": 0}
-    return finish(backend)
+    assert backend.score(POLICY, []) == []
+    with pytest.raises(RunError, match=r"it lacks default\.model\.layers\.\d\.self_attn\.._norm"):
+        backend.load(llama_checkpoint)
+    return two_more_steps(backend)
 
 
-def test_a_non_finite_gradient_or_a_foreign_checkpoint_leaves_no_trace(model, local, tmp_path):
-    config = parity_config(model("llama"))
-    LocalBackend(config, config.all_policies()).save(tmp_path / "llama")
-    config, expected = megatron(model("qwen3"), "pp2-dp2"), local("qwen3")
+def test_a_non_finite_gradient_or_a_foreign_checkpoint_changes_nothing(unbroken, ranks):
+    (traced, *_), _ = unbroken("qwen3", "dp2", "float32")
+    _, llama = unbroken("llama", "dp2", "float32")
 
-    end, *_ = on_ranks(tmp_path, steps_around_bad_input, config, tmp_path / "llama")
+    end, *_ = ranks(steps_around_bad_input, "qwen3", "dp2", llama / "checkpoint")
 
-    assert distance(change(end, expected.start), expected.change) < 1e-3
+    assert off_course(end, traced) == 0

@@ -1,0 +1,62 @@
+"""What the Megatron back end refuses, before any rank starts and without Megatron."""
+
+import sys
+
+import pytest
+from transformers import AutoConfig
+
+from agentsdk.config import Config
+from agentsdk.errors import ConfigError
+from agentsdk_trainers.backends import megatron
+
+SIZES = {"num_hidden_layers": 6, "num_key_value_heads": 4, "intermediate_size": 98}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+
+
+@pytest.fixture
+def check(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "megatron.core", None)
+
+    def check(family="qwen3", architecture=None, lora=None, **trainer):
+        AutoConfig.for_model(family, **SIZES | (architecture or {})).save_pretrained(tmp_path)
+        trainer |= {"backend": "megatron", "workers": 24}
+        config = Config(model=str(tmp_path), data={"train": "x.jsonl"}, lora=lora, trainer=trainer)
+        return megatron.check_supported(config, config.all_policies())
+
+    return check
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
+def test_accepts_the_three_families(check, family):
+    assert check(family, tensor_parallel=2, pipeline_parallel=3) is None
+
+
+def test_accepts_a_window_that_is_switched_off_as_in_qwen_2_5(check):
+    assert check("qwen2", {"sliding_window": 32768, "use_sliding_window": False}) is None
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"family": "gpt2"}, "family is gpt2, not one of llama, qwen2, qwen3"),
+        ({"family": "qwen3_moe"}, "family is qwen3_moe"),
+        ({"lora": {}}, "trains no adapters"),
+        ({"architecture": {"use_sliding_window": True, "max_window_layers": 3}}, "sliding window"),
+        ({"architecture": {"rope_parameters": DYNAMIC}}, "rope_type is dynamic"),
+        ({"architecture": {"hidden_act": "gelu"}}, "hidden_act is gelu"),
+        ({"architecture": {"attention_bias": True}}, "sets attention_bias"),
+        ({"family": "llama", "architecture": {"mlp_bias": True}}, "sets mlp_bias"),
+        ({"architecture": {"quantization_config": {"quant_method": "fp8"}}}, "quantization"),
+        ({"tensor_parallel": 8}, "tensor_parallel = 8 does not divide num_key_value_heads = 4"),
+        ({"tensor_parallel": 4}, "tensor_parallel = 4 does not divide intermediate_size = 98"),
+        ({"pipeline_parallel": 4}, "pipeline_parallel = 4 does not divide num_hidden_layers = 6"),
+    ],
+)
+def test_refuses_with_the_cause(check, given, message):
+    with pytest.raises(ConfigError, match=message):
+        check(**given)
+
+
+def test_a_missing_megatron_names_the_extra(check):
+    with pytest.raises(ConfigError, match=r"\[megatron\]"):
+        _ = megatron.MegatronBackend
