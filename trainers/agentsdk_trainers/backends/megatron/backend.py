@@ -19,7 +19,7 @@ from agentsdk.config import Config, PolicyConfig
 from agentsdk.devices import HOST, find_device
 from agentsdk.engines.base import Weights
 from agentsdk_trainers.backends.base import Loss, Scores
-from agentsdk_trainers.backends.local import _Weights
+from agentsdk_trainers.backends.local import LocalWeights
 from agentsdk_trainers.backends.megatron import transfer
 from agentsdk_trainers.backends.megatron.layout import Piece
 from agentsdk_trainers.backends.megatron.model import TreeModel
@@ -81,7 +81,9 @@ class MegatronBackend:
 
     def weights(self, policy: str) -> Weights:
         pieces = list(self._optimizer.pieces(copies=False))
-        return _Weights(lambda: transfer.gather(pieces, self._model.layout.shapes, self._device))
+        return LocalWeights(
+            lambda: transfer.gather(pieces, self._model.layout.shapes, self._device)
+        )
 
     def save(self, folder: Path) -> None:
         transfer.save_pieces(self._state(copies=False), folder)

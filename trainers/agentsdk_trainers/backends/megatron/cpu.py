@@ -1,6 +1,7 @@
 """Lets Megatron-Core, which assumes CUDA, run on a CPU. Nothing loads this on an accelerator."""
 
 import sys
+import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -18,6 +19,7 @@ def adapt_megatron() -> None:
         cuda=SimpleNamespace(
             current_device=lambda: torch.device("cpu"),
             synchronize=lambda: None,
+            current_stream=lambda: None,
             is_available=lambda: False,
             is_current_stream_capturing=lambda: False,
         ),
@@ -30,6 +32,7 @@ def adapt_megatron() -> None:
     # Methods cannot be replaced for one library alone. Without CUDA the first could only fail.
     torch.Tensor.cuda = lambda self: self  # type: ignore[method-assign, assignment, misc]
     torch.nn.Parameter.type = _parameter_type  # type: ignore[method-assign]
+    warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS")
 
 
 class _StandIn(SimpleNamespace):
