@@ -101,6 +101,6 @@ def main(steps, folder):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=20)
     with tempfile.TemporaryDirectory() as temporary:
         main(parser.parse_args().steps, Path(temporary))
