@@ -12,6 +12,8 @@ from agentsdk.store.record import resolved_values
 
 Line = dict[str, Any]
 
+_UPLOAD_SECONDS = 120  # at the end of a run; without a limit, a lost network would hold it for ever
+
 
 class Tracker(Protocol):
     def log(self, line: Line) -> None: ...
@@ -48,7 +50,7 @@ class WeightsAndBiases:
             resume="allow",
             dir=config.out,
             config=resolved_values(config),
-            settings=wandb.Settings(console="off"),
+            settings=wandb.Settings(console="off", finish_timeout=_UPLOAD_SECONDS),
         )
         # Its own counter drops a step that comes twice, as one does after a resume.
         self._run.define_metric("*", step_metric="step")

@@ -1,7 +1,7 @@
 """Rollouts as Parquet: a row a rollout, with its samples nested in it."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -65,10 +65,10 @@ SCHEMA = pa.schema(
 
 
 def write_file(path: Path, rollouts: Iterable[Rollout]) -> None:
+    encode = _encoder(pa.struct(SCHEMA))
     with replacing(path) as draft, pq.ParquetWriter(draft, SCHEMA, compression="zstd") as writer:
         for batch in _row_groups(rollouts):
-            rows = [_encode(rollout, pa.struct(SCHEMA)) for rollout in batch]
-            writer.write_table(pa.Table.from_pylist(rows, SCHEMA))
+            writer.write_table(pa.Table.from_pylist(list(map(encode, batch)), SCHEMA))
 
 
 def read_file(path: Path) -> Iterator[Rollout]:
@@ -105,22 +105,29 @@ def _row_groups(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
         yield batch
 
 
-def _encode(value: Any, kind: pa.DataType) -> Any:
-    """`value` as pyarrow takes it for a column of type `kind`. Lists of numbers are not copied."""
+def _encoder(kind: pa.DataType) -> Callable[[Any], Any]:
+    """Makes a value what pyarrow takes for the type `kind`. Lists of numbers are not copied."""
+    if pa.types.is_struct(kind):
+        fields = {field.name: _encoder(field.type) for field in kind}
+        return lambda record: {name: to(getattr(record, name)) for name, to in fields.items()}
+    if pa.types.is_map(kind):
+        encode = _encoder(kind.item_type)
+        return lambda mapping: [(_text(key), encode(item)) for key, item in mapping.items()]
+    if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type):
+        encode = _encoder(kind.value_type)
+        return lambda records: [encode(record) for record in records]
+    if kind == _FLOAT:
+        return lambda number: None if number is None else float(number)
+    return _text if kind == _TEXT else lambda value: value
+
+
+def _text(value: Any) -> str | None:
     if value is None:
         return None
-    if kind == _TEXT:
-        if not isinstance(value, str):
-            value = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
-        # UTF-8 has no lone surrogates. Their escapes are also JSON's, so messages come back exact.
-        return value.encode(errors="backslashreplace").decode()
-    if pa.types.is_struct(kind):
-        return {field.name: _encode(getattr(value, field.name), field.type) for field in kind}
-    if pa.types.is_map(kind):
-        return [(_encode(key, _TEXT), _encode(item, kind.item_type)) for key, item in value.items()]
-    if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type):
-        return [_encode(item, kind.value_type) for item in value]
-    return float(value) if kind == _FLOAT else value
+    if not isinstance(value, str):
+        value = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+    # UTF-8 has no lone surrogates. Their escapes are also JSON's, so messages come back exact.
+    return str(value).encode(errors="backslashreplace").decode()
 
 
 def _rollout(row: dict[str, Any]) -> Rollout:

@@ -49,10 +49,10 @@ async function showConfig(main, { config, resolved }) {
   );
 }
 
-function showHeader({ name, kind, resolved, steps, metrics_changed }) {
+function showHeader({ name, kind, config, resolved, steps, metrics_changed }) {
   document.title = `${name} · agentsdk`;
   show(element("h1"), name);
-  const about = [resolved.model, resolved.agent].map((path) => path.split("/").at(-1));
+  const about = [config.model, config.agent].filter(Boolean).map((path) => path.split("/").at(-1));
   show(
     element("#about"),
     [...about, kind === "train" ? resolved["algorithm.name"] : kind].join(" · "),
