@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agentsdk.agent import Agent, CallResult, register
+    from agentsdk.agent import Agent, CallResult, list_agents, register
     from agentsdk.chat import Chat
-    from agentsdk.commands import evaluate, rollout
+    from agentsdk.commands import evaluate, rollout, view
     from agentsdk.config import Config
     from agentsdk.config.loading import load_config
     from agentsdk.data import load_rows
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 # Each name is imported when it is first used, so that `import agentsdk` costs next to nothing.
 _MODULES = {
-    "agent": ("Agent", "CallResult", "register"),
+    "agent": ("Agent", "CallResult", "list_agents", "register"),
     "chat": ("Chat",),
-    "commands": ("evaluate", "rollout"),
+    "commands": ("evaluate", "rollout", "view"),
     "config": ("Config",),
     "config.loading": ("load_config",),
     "data": ("load_rows",),
@@ -69,6 +69,7 @@ __all__ = [
     "diagnose",
     "evaluate",
     "init",
+    "list_agents",
     "load_config",
     "load_rows",
     "mcp_tools",
@@ -79,6 +80,7 @@ __all__ = [
     "register",
     "register_reward",
     "rollout",
+    "view",
 ]
 
 if not TYPE_CHECKING:

@@ -192,6 +192,11 @@ class Agent:
         return TokenLevel(self._scope)
 
 
+def list_agents() -> dict[str, type[Agent]]:
+    """The agents that can be named, by decorator or by entry point."""
+    return {name: AGENTS.resolve(name) for name in AGENTS.names()}
+
+
 async def play(agent_class: type[Agent], scope: Scope, given: Mapping[str, Any]) -> Score:
     """Run one agent. It gets a copy of the row to change as it likes, and `given` as it is."""
     runner = scope.rollout.runner

@@ -1,4 +1,4 @@
-"""`agentsdk rollout` and `agentsdk eval` as Python calls."""
+"""`agentsdk rollout`, `eval` and `view` as Python calls."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
@@ -14,6 +14,7 @@ from agentsdk.data import Rows, load_rows
 from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine
 from agentsdk.evaluation import evaluation_metrics, summarize
+from agentsdk.log import logger
 from agentsdk.records import Rollout
 from agentsdk.runner import Draw, Runner, check_agents, check_failures
 from agentsdk.threads import gather, run_sync
@@ -47,6 +48,13 @@ def evaluate(
     return run_sync(_run_once, load_config(config), "eval", agent, on_progress)
 
 
+def view(run_folder: str | PathLike[str], port: int = 0) -> None:
+    """Serve the viewer on loopback until interrupted. Port 0 is any free one."""
+    from agentsdk.viewer import serve
+
+    serve(Path(run_folder), port)
+
+
 async def run_rows(
     runner: Runner, rows: Rows, *, step: int, evaluation: bool, places: range | None = None
 ) -> list[Rollout]:
@@ -68,8 +76,7 @@ async def _run_once(
     key = "eval" if kind == "eval" and config.data.eval is not None else "train"
     rows = load_rows(getattr(config.data, key))
     check_agents(config, rows, agent)
-    if "out" not in config.model_fields_set:
-        config = config.model_copy(update={"out": config.out.with_name(kind)})
+    config = config.model_copy(update={"out": _own_folder(config, kind)})
     with RunFolder(config, kind, {f"data.{key}": rows.fingerprint}) as folder:
         stored = [_without_tokens(folder.read_step(step)) for step in folder.stored_steps()]
         if sum(len({r.row for r in chunk}) for chunk in stored) < len(rows):
@@ -82,6 +89,19 @@ async def _run_once(
         if not folder.metrics():
             folder.write_metrics({"step": len(stored), **metrics})
         return Result(folder.path, metrics)
+
+
+def _own_folder(config: Config, kind: str) -> Path:
+    """A config that has trained can be evaluated as it is: the results go beside its run."""
+    from agentsdk.store.record import RECORD, read_record
+
+    out = config.out
+    if "out" not in config.model_fields_set:
+        return out.with_name(kind)
+    if not (out / RECORD).is_file() or read_record(out)["kind"] != "train":
+        return out
+    logger.info("Running %s. The model that was trained is %s.", config.model, out / "model")
+    return out.with_name(f"{out.name}-{kind}")
 
 
 async def _open_runner(
@@ -117,7 +137,7 @@ async def _run_the_rest(
             on_progress(start, len(rows))
         places, step = range(start, min(start + size, len(rows))), len(stored) + 1
         rollouts = await run_rows(runner, rows, step=step, evaluation=evaluation, places=places)
-        # Over all so far: a last chunk of one bad row must not stop the run at every try.
+        # With the chunk before, so that a last chunk of one bad row cannot stop every try.
         check_failures([*(r for chunk in stored[-1:] for r in chunk), *rollouts], config)
         folder.write_rollouts(step, rollouts)
         stored.append(_without_tokens(rollouts))

@@ -106,11 +106,11 @@ def data(files: list[str]) -> None:
 @app.command()
 def agents() -> None:
     """List the agents that can be named."""
-    from agentsdk.agent import AGENTS
+    from agentsdk.agent import list_agents
 
-    width = max(map(len, AGENTS.names()), default=0)
-    for name in AGENTS.names():
-        agent = AGENTS.resolve(name)
+    known = list_agents()
+    width = max(map(len, known), default=0)
+    for name, agent in known.items():
         summary = (agent.__doc__ or "").strip().partition("\n")[0]
         print(f"{name:{width}}  {summary}")
         for key, option in agent.Options.model_fields.items():
@@ -134,9 +134,9 @@ def doctor(settings: Settings = None) -> None:
 @app.command()
 def view(run: Path, port: Annotated[int, typer.Option(min=0, max=65535)] = 8765) -> None:
     """Serve a page that shows a run, live, on this machine alone."""
-    from agentsdk.viewer import serve
+    from agentsdk import commands
 
-    serve(run, port)
+    commands.view(run, port)
 
 
 def _config(settings: list[str] | None, shuffle: bool = False, seed: int | None = None) -> "Config":

@@ -1,0 +1,60 @@
+import re
+import runpy
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+import agentsdk
+import agentsdk_agents
+import agentsdk_trainers
+from agentsdk.agent import AGENTS
+from agentsdk.grading import REWARDS
+from agentsdk.runner import check_agents
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+CLUSTER_RECIPES = ("ascend.toml", "cuda.toml")
+CONFIGS = [
+    path for path in sorted(ROOT.glob("examples/*/*.toml")) if path.name not in CLUSTER_RECIPES
+]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for registry in (AGENTS, REWARDS):  # two pages may show the same name
+        monkeypatch.setattr(registry, "_items", dict(registry._items))
+    module = types.ModuleType("page")
+    monkeypatch.setitem(sys.modules, "page", module)
+    for block in blocks(page):
+        exec(compile(block, page.name, "exec"), vars(module))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_table_of_keys_is_current():
+    maker = runpy.run_path(str(ROOT / "docs" / "make_configuration.py"))
+    assert maker["PAGE"].read_text() == maker["page"](), "run docs/make_configuration.py"
+
+
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_an_examples_config_fits_its_agent_and_data(path):
+    config = agentsdk.load_config(path)
+    rows = agentsdk.load_rows(config.data.train)
+    check_agents(config, rows)
+    assert config.out.resolve().parent == ROOT / "runs"
+
+
+@pytest.mark.parametrize("package", [agentsdk, agentsdk_agents, agentsdk_trainers])
+def test_every_public_name_exists(package):
+    assert [name for name in package.__all__ if not hasattr(package, name)] == []
