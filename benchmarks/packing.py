@@ -80,7 +80,9 @@ def training_memory(pack: Pack, vocabulary: int) -> int:
 def fresh_training_memory(pack: Pack, vocabulary: int = VOCABULARY) -> int:
     # With this, glibc gives freed tensors back, so that the peak is of what was alive.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([PackModel.__module__])
+    with context.Pool(1) as pool:
         return pool.apply(training_memory, (pack, vocabulary))
 
 

@@ -42,7 +42,7 @@ def token_scores(
         return torch.tensor(array, device=hidden.device)
 
     def score(states: Tensor, *where: Tensor | None) -> Tensor:
-        scores: Tensor = _Softmax.apply(head(states), *where, entropy)
+        scores: Tensor = _Softmax.apply(head(states), *where, entropy)  # type: ignore[no-untyped-call]
         return scores
 
     nodes, temperatures, row_of = _distinct_rows(pack)

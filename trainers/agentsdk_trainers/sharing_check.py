@@ -30,9 +30,9 @@ def _declared_obstacle(model: PackModel, context_length: int | None) -> str | No
     if not model.model.is_backend_compatible():
         return "it is recurrent or has attention code of its own"
     # A short probe cannot show a window, and one that spans the context hides nothing.
-    longest = context_length or getattr(config, "max_position_embeddings", np.inf)
+    longest = context_length or getattr(config, "max_position_embeddings", None)
     for name in ("sliding_window", "attention_chunk_size"):
-        if (window := getattr(config, name, None)) and window < longest:
+        if (window := getattr(config, name, None)) and window < (longest or np.inf):
             return f"its {name} of {window} tokens is shorter than the context"
     return None
 

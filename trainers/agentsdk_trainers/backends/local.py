@@ -91,7 +91,7 @@ class LocalBackend:
             for name, weight in self._named_weights(policy).items():
                 yield name, self._whole(weight.detach())
 
-        return _Weights(stream)
+        return LocalWeights(stream)
 
     def save(self, folder: Path) -> None:
         save_tensors(self._state(), folder, collective=self.collective)
@@ -159,7 +159,9 @@ class LocalBackend:
 
 
 @dataclass(frozen=True)
-class _Weights:
+class LocalWeights:
+    """`Weights` whose tensors are in this process."""
+
     tensors: Callable[[], NamedTensors]
 
     def stream(self) -> NamedTensors:
@@ -167,6 +169,9 @@ class _Weights:
 
     def send(self, consumer: Callable[[NamedTensors], T]) -> T:
         return consumer(self.tensors())
+
+
+_Weights = LocalWeights
 
 
 def _to_array(values: Tensor) -> Floats:
