@@ -234,7 +234,7 @@ def as_messages(prompt: Prompt) -> list[Message]:
     return [_as_message(message) for message in prompt]
 
 
-def _as_message(message: Mapping[str, Any]) -> Message:
+def _as_message(message: object) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise TypeError(f'A message is a dict with a "role" and a "content", not {message!r:.80}')
     content = message.get("content")

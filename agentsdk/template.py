@@ -47,7 +47,7 @@ class Template:
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         closer = self._special.match(self._after_stand_in([], prompt=False).lstrip())
         ends = {*end_ids, tokenizer.eos_token_id, special[closer[0]] if closer else None}
-        self.end_ids: tuple[int, ...] = tuple(sorted(ends - {None}))
+        self.end_ids: tuple[int, ...] = tuple(sorted(end for end in ends if end is not None))
 
         tool = {"name": _STAND_IN, "description": "", "parameters": _NO_PARAMETERS}
         self._lists_tools = self._shows(_EXCHANGE[:1], [{"type": "function", "function": tool}])
