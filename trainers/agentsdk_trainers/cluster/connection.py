@@ -1,6 +1,7 @@
 """Joins the Ray cluster that the run was submitted to, or starts one that calls no outside host."""
 
 import os
+import secrets
 import signal
 import site
 import tempfile
@@ -13,6 +14,8 @@ import ray
 from ray._private import ray_constants
 
 from agentsdk.errors import ConfigError
+
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it reads
 
 
 @contextmanager
@@ -37,12 +40,11 @@ def quiet_environment(home: Path) -> dict[str, str]:
     """The environment in which a Ray on one machine stays on it. `home` is an empty folder."""
     # Without this file Ray asks the clouds' metadata addresses where it is.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    tokens = Path.home() / ".ray"  # the driver and the workers read Ray's token there
-    tokens.mkdir(exist_ok=True)
-    (home / tokens.name).symlink_to(tokens)
     return {
         "HOME": str(home),
         "PYTHONUSERBASE": site.getuserbase(),
+        # Ray would otherwise keep its token under that HOME, which the workers do not have.
+        "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN),
         "RAY_USAGE_STATS_ENABLED": "0",
         # Ray even reports that its reports are off. This is no URL, so no socket is opened.
         "RAY_USAGE_STATS_REPORT_URL": "disabled",

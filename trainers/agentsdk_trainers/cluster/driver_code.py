@@ -53,6 +53,10 @@ class DriverCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     ) -> importlib.machinery.ModuleSpec | None:
         if (source := self.sources.get(name)) is None:
             return None
+        if source.file and Path(source.file).is_file():
+            return importlib.util.spec_from_file_location(
+                name, source.file, submodule_search_locations=source.folders
+            )
         spec = importlib.machinery.ModuleSpec(name, self, origin=source.file)
         spec.has_location = source.file is not None
         spec.submodule_search_locations = source.folders
