@@ -84,7 +84,7 @@ class ApiClient:
         try:
             body = await self._fetch(request)
         except openai.APIStatusError as error:
-            if any(sign in str(error) for sign in _OUT_OF_CONTEXT):
+            if any(sign in f"{error.code} {error}" for sign in _OUT_OF_CONTEXT):
                 return Reply("", "", finish_reason="context")
             status = error.status_code
             hint = f" Check the key in {self._key_env}." if status in (401, 403) else ""

@@ -1,10 +1,10 @@
-import asyncio
 import json
 import traceback
 from contextlib import asynccontextmanager
 
 import pytest
 from aiohttp import web
+from anyio.to_thread import run_sync
 
 from agentsdk import Agent, read_rollouts
 from agentsdk.commands import evaluate
@@ -117,8 +117,8 @@ async def test_an_endpoint_is_evaluated_and_its_key_is_not_stored(tmp_path):
     rows = [{"prompt": word} for word in ("yes", "yes", "no", "fail")]
     async with endpoint(answer) as (api, _):
         config = Config(model="judge", api=api, data={"train": rows}, out=tmp_path / "run")
-        result = await asyncio.to_thread(evaluate, config, agent=Echo)
-        findings = await asyncio.to_thread(list, diagnose(config))
+        result = await run_sync(lambda: evaluate(config, agent=Echo))
+        findings = await run_sync(list, diagnose(config))
 
     rollouts = list(read_rollouts(result.out))
     assert [rollout.rewards.get("reward") for rollout in rollouts] == [1, 1, 0, None]

@@ -1,7 +1,6 @@
-import asyncio
-
 import pytest
 import torch
+from anyio.to_thread import run_sync
 
 from agentsdk.doctor import diagnose
 from agentsdk.engines.vllm.probes import load_tokenizer
@@ -39,7 +38,7 @@ async def test_each_server_is_examined_and_none_is_changed(configure):
         config = configure(servers, data=ROWS, sampling={"temperature": 0.5})
         servers[0].tokenize = servers[1].tokenize = load_tokenizer(config.model).encode
         servers[2].tokenize = lambda text: [1]
-        *_, full, plain, other = await asyncio.to_thread(list, diagnose(config))
+        *_, full, plain, other = await run_sync(list, diagnose(config))
     assert full.ok and "logprobs suit" in full.detail and "can be trained on" in full.detail
     assert plain.ok and "do not suit" in plain.detail and "`eval` only" in plain.detail
     assert not other.ok and "another tokenizer" in other.detail

@@ -1,5 +1,4 @@
 import asyncio
-import json
 import os
 import signal
 import subprocess
@@ -23,11 +22,15 @@ ACCELERATOR = Device("card", "gloo", "CARD", visible_variable="VISIBLE_CARDS")
 # Like vLLM it has a child, and this one ignores SIGTERM.
 NEVER_READY = "(trap '' TERM; exec sleep 600) & echo $$ $! > {pids}.new; mv {pids}.new {pids}; wait"
 RUN = """
-import json, sys, time
+import signal, sys, time
 from agentsdk.config import Config
-from agentsdk.engines.vllm.launch import launch_here
-config = Config(**json.loads(sys.argv[1]))
-with launch_here(config, config.bases()[0]):
+from agentsdk.devices import HOST
+from agentsdk.engines.vllm import launch
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+launch.find_device, launch.serve_command = lambda _: HOST, lambda *_: sys.argv[1:2]  # skips torch
+config = Config(model="m", out=sys.argv[2], data={"train": "x.jsonl"})
+with launch.launch_here(config, config.bases()[0]):
     print(flush=True)
     time.sleep(600)
 """
@@ -81,10 +84,7 @@ async def test_a_missing_program_is_named(configure):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_outlives_the_run(program, tmp_path, number):
-    engine = {"command": program(NEVER_READY)}
-    config = {"model": "m", "out": str(tmp_path), "data": {"train": "x.jsonl"}, "engine": engine}
-    restore = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    command = [sys.executable, "-c", restore + RUN, json.dumps(config)]
+    command = [sys.executable, "-c", RUN, program(NEVER_READY), tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
         run.stdout.readline()
         eventually((tmp_path / "pids").exists)

@@ -49,6 +49,10 @@ def assert_all_parse(lines):
             with pytest.raises(EngineError, match=response["error"]["message"][:10]):
                 parse_generation(body)
             continue
+        if "token_ids" not in line["request"] and not line["request"].get("return_token_ids"):
+            with pytest.raises(EngineError, match="return_token_ids"):
+                parse_generation(body)
+            continue
         for index in range(1 if isinstance(response, str) else len(response["choices"])):
             got = parse_generation(body.encode(), index=index)
             assert (got.token_ids, known(got), got.finish_reason) == expected(response, index)

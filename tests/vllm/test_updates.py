@@ -82,7 +82,9 @@ async def test_a_dead_server_comes_back_only_with_current_weights(configure, way
         await servers[0].kill()
         await engine.update_weights("default", shifted(2), 2)
         await servers[0].start()
-        await until(lambda: len(engine._pool.answering) == 2)
+        await until(
+            lambda: len(engine._pool.up if way == "folder" else engine._pool.answering) == 2
+        )
         assert await sample_everywhere(engine) == [(2, 2)] * 2
         assert int(servers[0].weights[SHIFT][0]) == (2 if way == "folder" else 0)
 

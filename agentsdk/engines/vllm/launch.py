@@ -95,7 +95,9 @@ class ServerProcess:
         )
 
     def running(self) -> bool:
-        return self._process.poll() is None
+        if self._process.poll() is not None:
+            self._kill_group()  # now: its workers hold devices, and its id may be given out again
+        return self._process.returncode is None
 
     def log_tail(self) -> str:
         with self._log.open("rb") as log:
@@ -104,15 +106,17 @@ class ServerProcess:
 
     def stop(self) -> None:
         try:
-            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            if self.running():
                 os.killpg(self._process.pid, signal.SIGTERM)
-                self._process.wait(_STOP_SECONDS)
+                with suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_STOP_SECONDS)
         finally:
-            assert self._reaper.stdin is not None
-            self._reaper.stdin.write(b"\n")  # a fork of this process may hold the pipe open
-            self._reaper.stdin.close()
-            self._reaper.wait()
+            self._kill_group()
             self._process.wait()
+
+    def _kill_group(self) -> None:
+        if self._reaper.returncode is None:
+            self._reaper.communicate(b"\n")  # a fork of this process may hold the pipe open
 
 
 @contextmanager

@@ -181,6 +181,7 @@ class Pool:
         if member.process and not member.process.running():
             member.problem = f"it has exited. {member.process.log_tail()}"
         if was_up:
+            member.check_now.set()
             logger.warning(f"Leaving out the vLLM server {member.url}: {member.problem}")
 
 
