@@ -31,7 +31,7 @@ def adapt_megatron() -> None:
             vars(module)["torch"] = stand_in
     # Methods cannot be replaced for one library alone. Without CUDA the first could only fail.
     torch.Tensor.cuda = lambda self: self  # type: ignore[method-assign, assignment, misc]
-    torch.nn.Parameter.type = _parameter_type  # type: ignore[method-assign]
+    torch.nn.Parameter.type = _parameter_type  # type: ignore[method-assign, assignment]
     warnings.filterwarnings("ignore", ".*CUDA_DEVICE_MAX_CONNECTIONS")
 
 
