@@ -62,6 +62,16 @@ def test_stopping_at_each_step_of_three_epochs_changes_nothing(model, tmp_path):
     assert unbroken.metrics[-1]["actor/kl_loss"] > 0
 
 
+def test_each_policy_resumes_with_its_own_adapter_and_optimizer(model, tmp_path):
+    keys = {"lora": {"rank": 2}, "policies": {"editor": {"lora": {"rank": 4}}}}
+    unbroken = train(config_of(model, tmp_path / "unbroken", 2, **keys), agent=Pair)
+    for steps in (1, 2):
+        result = train(config_of(model, tmp_path / "stopped", steps, **keys), agent=Pair)
+    assert_same(result, unbroken)
+    assert weight_gap(result.out / "policies/editor", unbroken.out / "policies/editor") == 0
+    assert result.metrics[-1]["policies/editor/actor/version"] == 2
+
+
 @pytest.mark.parametrize(
     ("number", "raised", "training", "kept"),
     [(signal.SIGTERM, SystemExit, True, 1), (signal.SIGINT, KeyboardInterrupt, False, 2)],

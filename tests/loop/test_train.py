@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from agentsdk import Agent
 from agentsdk.errors import ConfigError, RunError
+from agentsdk.log import warn_once
 from agentsdk.store import read_metrics, read_rollouts
 from agentsdk.testing import ScriptedEngine
 from agentsdk_trainers import team, train
@@ -82,10 +83,12 @@ class Constant(Agent):
         return 0.7
 
 
-def test_without_signal_the_weights_stay_whatever_the_decay(model, tmp_path):
+def test_without_signal_the_weights_stay_whatever_the_decay(model, tmp_path, caplog):
+    warn_once.cache_clear()
     result = train(toy_config(model, tmp_path, optim={"weight_decay": 0.5}), agent=Constant)
     assert weight_gap(result.model, Path(model)) == 0
     assert [line["actor/version"] for line in result.metrics] == [0, 0, 0]
+    assert "Nothing has been trained yet" in caplog.text
     assert result.metrics[0]["rollout/logprob_gap"] < 1e-4
 
 

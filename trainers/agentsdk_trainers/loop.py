@@ -31,7 +31,7 @@ from agentsdk.store import Checkpoint, RunFolder
 from agentsdk.threads import in_thread
 from agentsdk_trainers.advantages import assign_advantages
 from agentsdk_trainers.checkpoints import Progress, check_references, identify_references
-from agentsdk_trainers.sampler import Sampler
+from agentsdk_trainers.sampler import Position, Sampler
 from agentsdk_trainers.team import Team
 
 Line = dict[str, Any]
@@ -96,18 +96,7 @@ class Loop:
         if config.rollout.refills:
             line["rollout/groups_replaced"] = len(replaced)
         async with self._team.engines_asleep():
-            await anyio.lowlevel.checkpoint()
-            with anyio.CancelScope(shield=True):  # half a step could not be saved
-                self._unsaved = False
-                with _timed(line, "time/train"):
-                    line |= await in_thread(self._team.train, trained, step)
-                with _timed(line, "time/store"):
-                    await in_thread(self._folder.write_rollouts, step, rollouts)
-                references = self._progress.references
-                self._progress = Progress(
-                    step, sampler.position, self._team.versions, references, line
-                )
-                self._unsaved = True
+            await self._train(step, trained, rollouts, sampler.position, line)
         with _timed(line, "time/publish"):
             await self._team.publish()
         tokens = sum(len(sample.token_ids) for rollout in rollouts for sample in rollout.samples)
@@ -118,6 +107,27 @@ class Loop:
         check_failures(rollouts, self._config)
         summary = summarize(rollouts, self._config.algorithm.reward_weights)
         return summary | self._team.inspect(trained) | assign_advantages(trained, self._config)
+
+    async def _train(
+        self,
+        step: int,
+        trained: list[Rollout],
+        rollouts: list[Rollout],
+        position: Position,
+        line: Line,
+    ) -> None:
+        """Once begun, this is finished even after a signal: half a step could not be saved."""
+        await anyio.lowlevel.checkpoint()
+        self._unsaved = False
+        with anyio.CancelScope(shield=True):
+            with _timed(line, "time/train"):
+                line |= await in_thread(self._team.train, trained, step)
+            with _timed(line, "time/store"):
+                await in_thread(self._folder.write_rollouts, step, rollouts)
+        self._progress = replace(
+            self._progress, step=step, position=position, versions=self._team.versions, line=line
+        )
+        self._unsaved = True
 
     async def _report(self) -> None:
         """Evaluate if that is due, and write the line of the step."""

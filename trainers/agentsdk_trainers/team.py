@@ -9,6 +9,7 @@ from agentsdk.config import DEFAULT_POLICY, Config, PolicyConfig
 from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine
 from agentsdk.engines.vllm import VllmEngine, uses_vllm
+from agentsdk.log import warn_once
 from agentsdk.records import Rollout
 from agentsdk.store.files import writing
 from agentsdk.threads import in_thread
@@ -66,7 +67,7 @@ class Team:
 
     def inspect(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
         """How far the samples are from the trainers. Raises if too many logprobs were lost."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, trainer in self.trainers.items():
             samples = [s for r in rollouts for s in r.samples if s.policy == name and s.logprobs]
             if samples:
@@ -75,9 +76,14 @@ class Team:
         return metrics
 
     def train(self, rollouts: Sequence[Rollout], step: int) -> dict[str, float]:
-        metrics = {}
+        metrics: dict[str, float] = {}
         for name, trainer in self.trainers.items():
             metrics |= _prefixed(name, trainer.update_policy(rollouts, step))
+        if not any(self.versions.values()):
+            warn_once(
+                "Nothing has been trained yet. That takes a group whose rewards differ, so also "
+                "rollout.n above 1 and a temperature above 0."
+            )
         return metrics
 
     async def publish(self) -> None:
