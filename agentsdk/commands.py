@@ -77,7 +77,10 @@ async def _run_once(
     rows = load_rows(getattr(config.data, key))
     check_agents(config, rows, agent)
     config = config.model_copy(update={"out": _own_folder(config, kind)})
-    with RunFolder(config, kind, {f"data.{key}": rows.fingerprint}) as folder:
+    fingerprints = {f"data.{key}": rows.fingerprint}
+    if agent:  # the config does not name it
+        fingerprints["agent"] = agent.__qualname__
+    with RunFolder(config, kind, fingerprints) as folder:
         stored = [_without_tokens(folder.read_step(step)) for step in folder.stored_steps()]
         if sum(len({r.row for r in chunk}) for chunk in stored) < len(rows):
             async with AsyncExitStack() as stack:

@@ -26,7 +26,8 @@ def run_sync(function: Callable[..., Awaitable[T]], *args: Any) -> T:
         with anyio.from_thread.start_blocking_portal() as portal:
             return portal.call(function, *args)
     if threading.current_thread() is not threading.main_thread():
-        return anyio.run(function, *args)
+        # In a fresh context, or anyio takes the loop of the thread that started this one as ours.
+        return contextvars.Context().run(anyio.run, function, *args)
     results, signals = anyio.run(_until_signal, functools.partial(function, *args))
     if signals:
         raise _signal_exception(signals[0])
