@@ -10,6 +10,7 @@ import multiprocessing
 import os
 import re
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -81,9 +82,11 @@ def fresh_training_memory(pack: Pack, vocabulary: int = VOCABULARY) -> int:
     # With this, glibc gives freed tensors back, so that the peak is of what was alive.
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([PackModel.__module__])
-    with context.Pool(1) as pool:
-        return pool.apply(training_memory, (pack, vocabulary))
+    context.set_forkserver_preload(
+        [PackModel.__module__, "transformers.models.qwen2.modeling_qwen2"]
+    )
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(training_memory, pack, vocabulary).result()
 
 
 def report_building(tokens: int) -> None:

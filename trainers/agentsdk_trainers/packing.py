@@ -55,9 +55,9 @@ def build_packs(
 
 
 def _path(sample: Sample, place: int, values: Mapping[str, ArrayLike]) -> _Path:
-    ids = np.array(sample.token_ids, np.int64)
-    trained = np.flatnonzero(sample.loss_mask)
-    temperatures = np.array(sample.temperatures, np.float32)
+    ids = np.fromiter(sample.token_ids, np.int64)
+    trained = np.flatnonzero(np.fromiter(sample.loss_mask, np.bool_))
+    temperatures = np.fromiter(sample.temperatures, np.float32)
     columns = {name: np.asarray(value, np.float32) for name, value in values.items()}
     name = f"Chat {sample.chat_id} of rollout {sample.rollout_id}"
     if trained[0] == 0:

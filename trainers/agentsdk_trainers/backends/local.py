@@ -171,8 +171,5 @@ class LocalWeights:
         return consumer(self.tensors())
 
 
-_Weights = LocalWeights
-
-
 def _to_array(values: Tensor) -> Floats:
     return values.to(HOST.type).numpy()
