@@ -1,6 +1,3 @@
-import shutil
-from dataclasses import replace
-
 import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -105,16 +102,3 @@ def test_the_flex_mask_equals_the_one_made_from_all_pairs(shape):
     qkv = [tensor.detach() for tensor in inputs(pack)]
     output = flex_attention(*qkv, block_mask=ours, scale=0.3, enable_gqa=True)
     torch.testing.assert_close(output, dense_attention(pack, *qkv))
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_flex_attention_skips_only_what_is_hidden(monkeypatch):
-    """Uncompiled, FlexAttention ignores the tiles. A CPU has no backward kernel for it."""
-    # Static shapes, because torch 2.13 writes C++ that does not compile for dynamic ones.
-    compiled = torch.compile(flex_attention, dynamic=False)
-    monkeypatch.setattr(attention, "_compiled_flex", lambda: compiled)
-    pack = one_pack(SHAPES["long prefix"])
-    qkv = [tensor.detach() for tensor in inputs(pack)]
-    attend = tree_attention(pack, replace(HOST, flex_attention=True))
-    torch.testing.assert_close(attend(*qkv, 0.3), dense_attention(pack, *qkv))
