@@ -19,7 +19,6 @@ def adapt_megatron() -> None:
         cuda=SimpleNamespace(
             current_device=lambda: torch.device("cpu"),
             synchronize=lambda: None,
-            current_stream=lambda: None,
             is_available=lambda: False,
             is_current_stream_capturing=lambda: False,
         ),
