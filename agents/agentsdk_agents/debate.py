@@ -1,7 +1,6 @@
 """Debaters who read each other and answer again."""
 
 import asyncio
-from statistics import fmean
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -24,9 +23,7 @@ class Debate(Agent):
         rounds: int = Field(2, ge=1)
         rebut_prompt: str = REBUT
 
-    async def run(
-        self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any
-    ) -> float:
+    async def run(self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any) -> None:
         chats = [self.chat("debater", raw_prompt) for _ in range(self.options.debaters)]
         replies = await asyncio.gather(*(chat.reply(sampling_params) for chat in chats))
         for _ in range(self.options.rounds - 1):
@@ -37,4 +34,3 @@ class Debate(Agent):
         grades = await asyncio.gather(*map(self.grade, replies))
         for chat, grade in zip(chats, grades, strict=True):
             chat.reward(grade)
-        return fmean(grades)

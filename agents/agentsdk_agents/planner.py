@@ -30,6 +30,7 @@ class Planner(Agent):
 
     class Options(BaseModel):
         tasks: int = Field(3, ge=1)
+        # Any agent that does not call `grade`, which would hold a sub-task to the row's answer.
         worker: str = "agentsdk_agents.planner:Worker"
 
     async def run(self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any) -> Any:

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from agentsdk import Agent, Tool, mcp_tools, open_tools, register
 
@@ -17,6 +17,13 @@ class ToolAgent(Agent):
         tools: list[str] = []  # functions or classes, as file.py:Name or module:Name
         mcp_servers: list[str] = []  # URLs, or commands that speak over stdio
         max_turns: int = Field(8, ge=1)
+
+        @field_validator("tools")
+        @classmethod
+        def _tools_exist(cls, specs: list[str]) -> list[str]:
+            for spec in specs:
+                Tool.find(spec)
+            return specs
 
     @classmethod
     @asynccontextmanager

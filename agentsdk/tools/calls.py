@@ -22,6 +22,8 @@ _BETWEEN_CALLS = re.compile(r"[\s;,]*")
 _FUNCTION = re.compile(r"<function=([^<>\n]*)>")
 _PARAMETER = re.compile(r"<parameter=([^<>\n]*)>")
 _MAX_NESTING = 64
+# Each JSON error costs a pass over the text, so a reply of tags alone would take quadratic time.
+_MAX_UNREADABLE = 64
 
 
 def _refuse_constant(name: str) -> None:
@@ -36,7 +38,7 @@ def read_calls(text: str, schemas: Sequence[dict[str, Any]] = ()) -> tuple[str, 
     if schemas and (bare := _BARE_CALL.match(text)):
         calls, end = _json_calls(text, bare.end())
         return "" if calls[-1].error else text[end:], calls
-    calls, texts, place = [], [], 0
+    calls, texts, place, unreadable = [], [], 0, 0
     while (start := text.find(_OPEN, place)) >= 0:
         texts.append(text[place:start])
         start = _skip_separators(text, start + len(_OPEN))
@@ -46,7 +48,8 @@ def read_calls(text: str, schemas: Sequence[dict[str, Any]] = ()) -> tuple[str, 
         else:  # JSON is read before the next tag is sought, since a string may hold one
             found, end = _json_calls(text, start)
             calls += found
-            place = _block_end(text, end)
+            unreadable += bool(found[-1].error)
+            place = _block_end(text, end) if unreadable < _MAX_UNREADABLE else len(text)
     return "".join([*texts, text[place:]]), calls
 
 
@@ -100,6 +103,8 @@ def _is_plain(value: Any, depth: int = 0) -> bool:
         return depth < _MAX_NESTING and all(_is_plain(item, depth + 1) for item in value)
     if isinstance(value, str):
         return value.isascii() or not re.search("[\ud800-\udfff]", value)
+    if isinstance(value, int):
+        return -(2**63) <= value < 2**64  # what fast JSON writers take
     return not isinstance(value, float) or abs(value) != float("inf")
 
 
@@ -136,7 +141,10 @@ def _takes_text(schemas: Sequence[dict[str, Any]], name: str, key: str) -> bool:
     """XML has no types, so "007" stays a string unless the tool's schema says otherwise."""
     functions = (schema["function"] for schema in schemas)
     function = next((function for function in functions if function["name"] == name), {})
-    parameter = function.get("parameters", {}).get("properties", {}).get(key)
+    parameters = function.get("parameters", {})
+    parameter = parameters.get("properties", {}).get(key)
     if not isinstance(parameter, dict):
         return True
-    return any("string" in kind.get("type", ()) for kind in parameter.get("anyOf", [parameter]))
+    kinds = (kind for kind in parameter.get("anyOf", [parameter]) if isinstance(kind, dict))
+    defined = {f"#/$defs/{name}": kind for name, kind in parameters.get("$defs", {}).items()}
+    return any("string" in defined.get(k.get("$ref", ""), k).get("type", ()) for k in kinds)

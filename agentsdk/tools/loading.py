@@ -10,7 +10,8 @@ from contextlib import (
 )
 from typing import Any
 
-from agentsdk.registry import load_object
+from agentsdk.errors import DataError
+from agentsdk.log import warn_once
 from agentsdk.tools.tool import Tool, ToolSource, as_tools
 
 
@@ -27,13 +28,28 @@ async def open_tools(
     async with AsyncExitStack() as stack:
         tools = []
         for source in sources:
-            tool = load_object(source) if isinstance(source, str) else source
+            tool = Tool.find(source) if isinstance(source, str) else source
             if inspect.isclass(tool):
-                own = (tools_kwargs or {}).get(getattr(tool, "name", tool.__name__)) or {}
-                tool = tool(**own.get("create_kwargs") or {})
+                tool = _create(tool, tools_kwargs or {})
                 if isinstance(tool, AbstractAsyncContextManager):
                     await stack.enter_async_context(tool)
                 elif isinstance(tool, AbstractContextManager):
                     stack.enter_context(tool)
             tools.append(tool)
-        yield list(as_tools(tools).values())
+        named = as_tools(tools)
+        for name, settings in (tools_kwargs or {}).items():
+            if settings and name not in named:
+                warn_once(f"Rows have tools_kwargs for {name!r}, but the agent has no such tool.")
+        yield list(named.values())
+
+
+def _create(kind: type[Any], tools_kwargs: Mapping[str, Any]) -> Any:
+    name = getattr(kind, "name", kind.__name__)
+    arguments = (tools_kwargs.get(name) or {}).get("create_kwargs") or {}
+    try:
+        inspect.signature(kind).bind(**arguments)
+    except TypeError as error:
+        raise DataError(
+            f"The row's tools_kwargs.{name}.create_kwargs do not fit {kind.__name__}: {error}."
+        ) from None
+    return kind(**arguments)

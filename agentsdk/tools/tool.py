@@ -19,6 +19,7 @@ from agentsdk.errors import AgentSDKError, ConfigError, did_you_mean
 from agentsdk.grading import finite_number
 from agentsdk.limits import TOOL_RESULT
 from agentsdk.records import ToolCall
+from agentsdk.registry import load_object
 from agentsdk.threads import call_off_loop, gather
 
 
@@ -64,24 +65,54 @@ class Tool:
         description = signature.description or ("" if is_routine else function.__doc__ or "")
         return cls(name, description, signature.parameters, call, signature.gives_reward)
 
+    @staticmethod
+    def find(spec: str) -> "ToolSource":
+        """The function or class at `file.py:Name` or `module:Name`, if it can be a tool."""
+        if ":" not in spec:
+            raise ConfigError(f"Name a tool as file.py:Name or module:Name, not as {spec!r}.")
+        found: ToolSource = load_object(spec)
+        if not inspect.isclass(found):
+            as_tools([found])
+        elif inspect.isfunction(found.__call__):
+            _signature(found.__call__, True)
+        else:
+            raise ConfigError(f"The class {spec} needs a `__call__` method to be a tool.")
+        return found
+
     @property
     def schema(self) -> dict[str, Any]:
         named = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": named}
 
 
-ToolSource = Tool | Callable[..., Any]
+ToolSource = Tool | Callable[..., Any] | Mapping[str, Any]
 
 
 def as_tools(sources: Iterable[ToolSource]) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     for source in sources:
-        if inspect.isclass(source) or not (isinstance(source, Tool) or callable(source)):
-            raise ConfigError(f"A tool is a function or a callable object, not {source!r:.80}.")
-        tool = source if isinstance(source, Tool) else Tool.from_function(source)
+        tool = _as_tool(source)
         if tools.setdefault(tool.name, tool) is not tool:
             raise ConfigError(f"Two tools of one chat are named {tool.name!r}.")
     return tools
+
+
+def _as_tool(source: ToolSource) -> Tool:
+    if isinstance(source, Tool):
+        return source
+    if callable(source) and not inspect.isclass(source):
+        return Tool.from_function(source)
+    schema = source.get("function", source) if isinstance(source, Mapping) else None
+    if not isinstance(schema, Mapping) or not isinstance(name := schema.get("name"), str):
+        raise ConfigError(
+            f"A tool is a function, a callable object or a schema with a name, not {source!r:.80}."
+        )
+
+    async def refuse(arguments: dict[str, Any]) -> None:
+        raise ConfigError(f"The tool {name!r} was given as a schema, so its calls cannot be run.")
+
+    parameters = schema.get("parameters") or {"type": "object", "properties": {}}
+    return Tool(name, schema.get("description") or "", parameters, refuse)
 
 
 async def run_calls(

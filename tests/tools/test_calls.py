@@ -60,6 +60,7 @@ def test_formats(raw, text, calls):
         ('{"name": "f", "arguments": [1]}', "must be a JSON object"),
         ('{"arguments": {}}', 'with a "name"'),
         ('{"name": "f", "arguments": {"n": 1e999}}', "out of range"),
+        ('{"name": "f", "arguments": {"n": 18446744073709551616}}', "out of range"),
         ("<function=f><parameter=n>1", "closing tag"),
     ],
     ids=lambda value: value[:20],
@@ -73,7 +74,7 @@ TAGS = ["<tool_call>", "</tool_call>", "<function=f>", "</function>", "<paramete
 PIECES = [*TAGS, "</parameter>", "<think>", "</think>", '{"name": "f"', '"arguments":', *'{}[]",1']
 TEXT = st.lists(st.sampled_from(PIECES) | st.text(max_size=3)).map("".join)
 VALUES = st.recursive(
-    st.none() | st.booleans() | st.integers() | TEXT,
+    st.none() | st.booleans() | st.integers(-(2**63), 2**64 - 1) | TEXT,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner),
     max_leaves=5,
 )
@@ -91,3 +92,18 @@ def test_written_calls_are_read_back_whatever_their_strings_hold(arguments):
     lines = [json.dumps({"name": "f", "arguments": each}) for each in arguments]
     raw = "".join(f"<tool_call>\n{line}\n</tool_call>" for line in lines)
     assert calls_of(raw) == ("", [("f", each) for each in arguments])
+
+
+def test_a_reply_of_tags_alone_is_given_up_on():
+    text, calls = calls_of("<tool_call>" * 100_000)
+    assert (text, len(calls)) == ("", 64)
+
+
+def test_xml_keeps_the_text_of_an_enum_that_the_schema_defines_apart():
+    size = {"anyOf": [False, {"$ref": "#/$defs/Size"}]}
+    parameters = {"properties": {"size": size}, "$defs": {"Size": {"type": "string"}}}
+    reply = read_reply(
+        "<tool_call><function=f><parameter=size>10</parameter></function>",
+        schemas=[{"function": {"name": "f", "parameters": parameters}}],
+    )
+    assert reply.tool_calls[0].arguments == {"size": "10"}
