@@ -24,7 +24,7 @@ def connect(cpus: int) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    with tempfile.TemporaryDirectory() as home:
+    with tempfile.TemporaryDirectory() as home, _environment(unproxied()):
         try:
             with _own_sigterm_handler():
                 if address := os.environ.get("RAY_ADDRESS"):
@@ -51,6 +51,12 @@ def quiet_environment(home: Path) -> dict[str, str]:
         # The node's address is 127.0.0.1, not whichever one leads to a public resolver.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     }
+
+
+def unproxied(*nodes: str) -> dict[str, str]:
+    """Ray's processes send their metrics to their own node through any proxy that is set."""
+    already = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112
+    return {"no_grpc_proxy": ",".join(filter(None, [already, "127.0.0.1", "localhost", *nodes]))}
 
 
 def _join(address: str) -> None:

@@ -17,7 +17,7 @@ from agentsdk.engines.base import Engine
 from agentsdk.engines.vllm import Launcher
 from agentsdk.runner import Runner
 from agentsdk_trainers.cluster.backend import RayBackend
-from agentsdk_trainers.cluster.connection import connect
+from agentsdk_trainers.cluster.connection import connect, unproxied
 from agentsdk_trainers.cluster.driver_code import DriverCode
 from agentsdk_trainers.cluster.layout import Layout, worker_environment
 from agentsdk_trainers.cluster.rank import Rank
@@ -35,10 +35,10 @@ def place(config: Config) -> Iterator["Placement"]:
 
 class Placement:
     def __init__(self, config: Config, stack: ExitStack) -> None:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = [node for node in ray.nodes() if node["Alive"]]
         self.device = device = cluster_device(config.trainer.device, ray.cluster_resources())
         self.layout = layout = Layout.of(config, device)
-        layout.check(device, nodes)
+        layout.check(device, [node["Resources"] for node in nodes])
         self.device_count = sum(layout.bundles) or 1
         # Actors must not choose a device type by themselves.
         trainer = config.trainer.model_copy(update={"device": device.type})
@@ -46,9 +46,10 @@ class Placement:
         data = config.data.model_copy(update={"train": (), "eval": None})
         self._config = config.model_copy(update={"trainer": trainer, "data": data})
         self._backends: list[RayBackend] = []
+        environment = worker_environment(config, device, os.environ)
+        environment |= unproxied(*{node["NodeManagerAddress"] for node in nodes})
 
         def reserve(resource: str, bundles: list[int], strategy: str) -> Reservation:
-            environment = worker_environment(config, device, os.environ)
             return stack.enter_context(Reservation(resource, bundles, strategy, environment))
 
         if layout.bundles:

@@ -1,0 +1,77 @@
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+# So that Ray neither gives up nor starves its workers on a busy machine.
+PATIENCE = {
+    "RAY_raylet_start_wait_time_s": 90,
+    "RAY_agent_register_timeout_ms": 240_000,
+    "RAY_worker_register_timeout_seconds": 240,
+    "RAY_DASHBOARD_SUBPROCESS_MODULE_WAIT_READY_TIMEOUT": 240,
+    "RAY_DASHBOARD_STARTUP_TIMEOUT_S": 240,
+    "RAY_worker_niceness": 0,
+}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def quiet_ray():
+    """The environment in which a test may start Ray."""
+    if networks := [name for name, it in psutil.net_if_stats().items() if it.isup and name != "lo"]:
+        pytest.skip(f"Ray starts only where the network is loopback alone; here is {networks[0]}")
+    from ray._private import ray_constants
+
+    from agentsdk_trainers.cluster.connection import quiet_environment
+
+    # A short path, since Ray keeps its sockets there.
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        caches = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")}
+        for name, value in (PATIENCE | caches | quiet_environment(Path(folder))).items():
+            patch.setenv(name, str(value))
+        patch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", False)
+        patch.setattr(ray_constants, "RAY_DASHBOARD_STARTUP_TIMEOUT_S", 240)
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        patch.setenv("RAY_TMPDIR", folder)
+        patch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.delenv("RAY_API_SERVER_ADDRESS", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster(quiet_ray):
+    """Two nodes of one CPU each, so any two ranks span them. Gives the dashboard's URL.
+
+    The second node claims four NPUs, which Ray hands out though there is no such hardware.
+    """
+    import ray
+    from ray.cluster_utils import Cluster
+
+    def add_node(**options):
+        # A node gives its agents only 15 s to choose ports of their own.
+        agents = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
+        nodes.add_node(num_cpus=1, **{f"{name}_port": free_port() for name in agents}, **options)
+
+    nodes, port = Cluster(), free_port()
+    try:
+        add_node(include_dashboard=True, dashboard_port=port)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,5,6,7")
+            add_node(resources={"NPU": 4})
+        ray.init(nodes.address)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        # Why a node did not start is written there alone.
+        for log in Path(os.environ["RAY_TMPDIR"]).glob("ray/session_latest/logs/raylet*.err"):
+            print(log.read_text()[:2000])
+        ray.shutdown()
+        nodes.shutdown()
