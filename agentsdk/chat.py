@@ -149,7 +149,7 @@ class Chat(Transcript):
     async def _sample(self, policy: Policy, sampling: Sampling) -> Reply:
         ids, rollout, template = self._prompt_ids(policy), self._scope.rollout, policy.template
         if len(ids) >= policy.context_length:
-            self._note_full_context(len(ids), policy.context_length)
+            await self._note_full_context(len(ids), policy.context_length)
             return Reply("", "", finish_reason="context")
         generation = await rollout.generate(policy, ids, sampling, self.role, self.id, self._turns)
         assert generation.finish_reason != "abort"
@@ -208,9 +208,9 @@ class Chat(Transcript):
         self._extends_sample = bool(self._samples) and self._samples[-1].token_ids is self._ids
         return ids
 
-    def _note_full_context(self, tokens: int, limit: int) -> None:
+    async def _note_full_context(self, tokens: int, limit: int) -> None:
         rollout = self._scope.rollout
-        rollout.out_of_context = True
+        await rollout.note_no_room(self.id)
         if not self._ids:
             tools = " with its tool list" if self._tools else ""
             rollout.notes.append(

@@ -162,7 +162,7 @@ class Runner:
                 scope.rollout.ended = True
                 with anyio.CancelScope(shield=True):
                     await scope.rollout.cleanup.aclose()
-        if deadline.cancelled_caught:
+        if deadline.cancel_called:  # also where the agent swallowed the cancellation
             rollout.status = "timeout"
             rollout.error = f"The rollout passed rollout.timeout, {seconds:g} s."
 
@@ -170,7 +170,7 @@ class Runner:
         live = scope.rollout
         rollout.samples = list(scope.samples())
         rollout.logged = {name: statistics.fmean(values) for name, values in live.logged.items()}
-        rollout.out_of_context = live.out_of_context
+        rollout.out_of_context = bool(live.without_room)
         for note in live.notes:
             warn_once(note)
         if rollout.status == "ok":
@@ -200,7 +200,7 @@ def check_agents(config: Config, rows: "Rows", agent: type[Agent] | None = None)
 def check_failures(rollouts: Sequence[Rollout], config: Config) -> None:
     """Stop the run if too many rollouts were left out; otherwise show the first failure, once."""
     failed = [rollout for rollout in rollouts if rollout.status in ("failed", "timeout")]
-    left_out = [rollout for rollout in failed if not rollout.rewards]
+    left_out = [rollout for rollout in failed if not (rollout.rewards and rollout.samples)]
     if len(left_out) > config.rollout.max_failure_rate * len(rollouts):
         raise RunError(
             f"{len(left_out)} of {len(rollouts)} rollouts failed, which is more than "

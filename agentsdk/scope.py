@@ -1,12 +1,14 @@
 """The state of a rollout in progress: a tree of agents and their chats, and its rewards."""
 
+import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import anyio
 import orjson
 
 from agentsdk.config import Sampling
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from agentsdk.runner import Runner
 
 NOT_GIVEN: Any = object()
+_MAX_REPLIES_WITHOUT_ROOM = 100
 
 
 @dataclass
@@ -39,7 +42,8 @@ class LiveRollout:
     group_seed: int
     logged: dict[str, list[float]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    out_of_context: bool = False
+    without_room: Counter[str] = field(default_factory=Counter)
+    """How often each chat was asked for a reply that it had no room for."""
     ended: bool = False
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
     fault: RunError | EngineError | None = None
@@ -57,16 +61,28 @@ class LiveRollout:
     async def generate(
         self, policy: Policy, ids: list[int], sampling: Sampling, role: str, chat_id: str, turn: int
     ) -> Generation:
-        if self.ended:
-            raise RuntimeError(
-                f"Rollout {self.rollout_id} has ended; a task of it was left running."
-            )
+        """A task that outlives the rollout is cancelled here: it must not add to the outcome."""
         seed = derive_seed(self.seed, chat_id, turn)
         request = Request(
             ids, sampling, seed, policy.name, role, self.group_id, self.rollout_id, chat_id
         )
-        with self.noting_faults():
-            return await policy.generate(request)
+        if not self.ended:
+            with self.noting_faults(), anyio.CancelScope() as call:
+                self.cleanup.callback(call.cancel)
+                generation = await policy.generate(request)
+                if not self.ended:
+                    return generation
+        raise asyncio.CancelledError(f"Rollout {self.rollout_id} has ended.")
+
+    async def note_no_room(self, chat_id: str) -> None:
+        """An empty reply takes no time, so a loop that waits for a word would spin for ever."""
+        self.without_room[chat_id] += 1
+        await anyio.lowlevel.checkpoint()
+        if self.without_room[chat_id] > _MAX_REPLIES_WITHOUT_ROOM:
+            raise RuntimeError(
+                f"The agent keeps asking {chat_id} for a reply, though its context is full. "
+                'Stop where the reply is empty: a chat gives the finish_reason "context".'
+            )
 
 
 class Transcript:
@@ -86,8 +102,8 @@ class Transcript:
             self._rewards.update(as_components(score))
         self._rewards.update(as_components(components))
 
-    def _scored_samples(self, inherited: Components) -> Iterator[Sample]:
-        merged = {**(inherited if self.train else {}), **self._rewards}
+    def _scored_samples(self, given: Sequence[Components]) -> Iterator[Sample]:
+        merged = {name: value for layer in (*given, self._rewards) for name, value in layer.items()}
         rewards = {name: value for name, value in merged.items() if value is not None}
         if self._tool_reward is not None and (rewards or self._tool_reward):
             rewards["tool"] = rewards.get("tool", 0.0) + self._tool_reward
@@ -132,9 +148,9 @@ class Scope:
             if isinstance(child, Scope):
                 yield from child.samples(*scopes)
                 continue
-            layers = [scope.returned for scope in scopes]
+            layers = [scope.returned for scope in scopes if child.train]
             layers += [s.by_role[child.role]._rewards for s in scopes if child.role in s.by_role]
-            yield from child._scored_samples({k: v for layer in layers for k, v in layer.items()})
+            yield from child._scored_samples(layers)
 
 
 def record_turn(sample: Sample, generation: Generation, temperature: float) -> None:

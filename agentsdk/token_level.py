@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
 from agentsdk.errors import ConfigError
+from agentsdk.log import warn_once
 from agentsdk.policy import Policy
 from agentsdk.records import Sample, Turn
 from agentsdk.scope import Scope, Transcript
@@ -44,7 +45,7 @@ class TokenLevel:
         if not ids:
             raise ValueError("generate needs at least one token to go on from.")
         if len(ids) >= policy.context_length:
-            rollout.out_of_context = True
+            await rollout.note_no_room(self._scope.path + role)
             return Generation([], [], "length", [])
         call_id = self._scope.new_id(role, ids)
         generation = await rollout.generate(policy, ids, sampling, role, call_id, 0)
@@ -79,6 +80,11 @@ class TokenLevel:
                     f"The loss mask is 1 at token {place}, but generate did not sample that token "
                     "after these very ids. Was text decoded and encoded again, or the start cut?"
                 )
+        if chat.train and not sample.turns and not self._scope.rollout.without_room:
+            warn_once(
+                f"A sample of the role {role!r} trains nothing: no reply of generate follows "
+                "the very ids of its prompt. Was text decoded and encoded again, or the start cut?"
+            )
         chat._samples.append(sample)
         self._scope.children.append(chat)
         return chat

@@ -105,3 +105,13 @@ def test_a_reward_that_spins_is_stopped_at_its_deadline():
     assert "rollout.grade_timeout" in rollout.error
     spinning[0].join(10)
     assert not spinning[0].is_alive()
+
+
+def test_a_roles_reward_reaches_chats_that_are_not_trained():
+    @agent_of
+    async def agent(self, params):
+        await self.chat("player", "hi").reply(params)
+        self.reward("player", 1.0)
+
+    rollout = run_agent(agent, ROW, "x", policies={"player": {"frozen": True}})
+    assert (rollout.samples[0].rewards, rollout.rewards) == ({"reward": 1.0}, {"reward": 1.0})

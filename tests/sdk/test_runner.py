@@ -230,3 +230,77 @@ def test_roles_go_to_their_policies_and_a_frozen_one_is_not_trained():
         ("editor", 2),
         ("selector", 0),
     ]
+
+
+def test_a_loop_that_waits_for_a_word_in_a_full_chat_does_not_hang():
+    @agent_of
+    async def chatting(self, params):
+        chat = self.chat("assistant", "hi")
+        while "DONE" not in (await chat.reply(params)).text:
+            chat.add("user", "Go on.")
+
+    @agent_of
+    async def on_ids(self, params):
+        ids = [1]
+        while 0 not in ids:
+            ids += (await self.generate(ids, params)).token_ids
+
+    for agent in (chatting, on_ids):
+        (rollout,) = run_group(agent, ROW, "x", context_length=64, rollout={"n": 1})
+        assert (rollout.status, rollout.out_of_context) == ("failed", True)
+        assert "its context is full" in rollout.error
+
+
+def test_a_task_left_running_is_cancelled_and_adds_nothing_to_the_outcome():
+    asked, tasks = asyncio.Event(), []
+
+    async def script(prompt, request):
+        if "more" in prompt:
+            asked.set()
+            await anyio.sleep(0.01)
+        return "x"
+
+    @agent_of
+    async def agent(self, params):
+        if tasks:  # the second rollout only keeps the runner open
+            await asyncio.wait(tasks)
+            return
+        chat = self.chat("assistant", "hi")
+        await chat.reply(params)
+        chat.add("user", "more")
+        tasks.append(asyncio.create_task(chat.reply(params)))
+        await asked.wait()
+
+    first, _ = run_group(agent, ROW, script, rollout={"n": 2, "concurrency": 1})
+    assert (len(first.samples[0].turns), tasks[0].cancelled()) == (1, True)
+
+
+def test_an_agent_that_swallows_its_deadline_has_still_timed_out():
+    @agent_of
+    async def agent(self, params):
+        with suppress(BaseException):
+            await anyio.sleep_forever()
+        return 1.0
+
+    (rollout,) = run_group(agent, ROW, "x", rollout={"n": 1, "timeout": 0.01})
+    assert (rollout.status, rollout.rewards) == ("timeout", {})
+
+
+def test_a_failure_reward_does_not_hide_an_agent_that_crashes_before_any_reply():
+    @agent_of
+    async def agent(self, params):
+        raise KeyError("typo")
+
+    rollouts = run_group(agent, ROW, "x", rollout={"n": 2, "failure_reward": 0})
+    with pytest.raises(RunError, match=r"(?s)2 of 2 rollouts failed.*typo"):
+        check_failures(rollouts, config_of(rollout={"failure_reward": 0}))
+
+
+def test_a_token_level_sample_that_trains_nothing_is_reported(caplog):
+    @agent_of
+    async def agent(self, params):
+        output = await self.generate([1, 2], params)
+        self.add_sample([2, *output.token_ids], role="cut")
+
+    run_agent(agent, ROW, "x")
+    assert "A sample of the role 'cut' trains nothing" in caplog.text
