@@ -1,0 +1,191 @@
+"""A whole training step on the CPU, beside TRL's `GRPOTrainer` or our own unshared trainer.
+
+    python -m benchmarks.step short
+
+Each side is loaded once, in a process of its own. They take steps by turns, on the same rows, and
+one sleeps while the other works. Ours is `agentsdk_trainers.train`: it samples, grades, trains,
+stores the rollouts and updates the engine. TRL's settings are in `trl_side.py`.
+"""
+
+import argparse
+import os
+import platform
+import re
+import tempfile
+import timeit
+from contextlib import ExitStack
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.sides import Side, run_ours, run_trl
+from benchmarks.workloads import SUMS, WORKLOADS, workload_config
+from tests.tiny import CHAT_MODEL
+
+SKIPPING = "agentsdk, skipping"
+NOTE = """
+Medians, with the least and the most. Sampling includes grading. A share of the rate counts the
+products with weights for the tokens that a side has to run: no attention, no padding, and the
+output layer only where a token is drawn."""
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    add = parser.add_argument
+    add("workload", choices=WORKLOADS)
+    add("--model", default=CHAT_MODEL)
+    add("--data", type=Path, help="the workload's rows; by default from AGENTSDK_SHARED")
+    add("--steps", type=int, default=5, help="timed steps a side")
+    add("--warmup", type=int, default=1, help="steps before those")
+    add("--trl-batch", type=int, help="samples a backward pass in TRL")
+    add("--skipping", action="store_true", help="against ourselves with rewards free of noise")
+    args = parser.parse_args()
+    workload = WORKLOADS[args.workload]
+    if args.steps < 1 or args.warmup < 0:
+        parser.error("--steps is at least 1, and --warmup at least 0")
+    if args.skipping and workload.agent:
+        parser.error("--skipping is for short, long-prompts and long-answers")
+    if workload.file and not args.data:
+        if not (shared := os.environ.get("AGENTSDK_SHARED")):
+            parser.error(f"give {workload.file} with --data, or set AGENTSDK_SHARED")
+        args.data = Path(shared, "data", workload.file)
+    return args
+
+
+def make_sides(args, folder):
+    """Ours, and what it is set against."""
+    workload = WORKLOADS[args.workload]
+    config = workload_config(workload, args.model, args.data or SUMS, args.warmup + args.steps)
+    ours = Side("agentsdk", run_ours, config | {"out": folder / "ours"})
+    other = config | {"out": folder / "other"}
+    if args.skipping:
+        other["reward"] = f"benchmarks.workloads:{workload.reward}"
+        return ours, Side(SKIPPING, run_ours, other)
+    if workload.agent:
+        other["trainer"] = config["trainer"] | {"share_prefixes": False}
+        return ours, Side("agentsdk, unshared", run_ours, other)
+    return ours, Side(f"TRL {version('trl')}", run_trl, other, args.trl_batch or workload.trl_batch)
+
+
+def take_turns(sides, warmup, steps):
+    for step in range(1 - warmup, steps + 1):
+        for side in sides:
+            line = side.step()
+            print(
+                f"{f'step {step}' if step > 0 else 'warm-up'}, {side.name}: "
+                f"{line['time/step']:.2f} s (sampling {line['time/sample']:.2f}, training "
+                f"{line['time/train']:.2f}), {line['generated']} tokens generated, "
+                f"{line['work']['train'][0]} trained on, peak {line['peak_bytes'] / 1e9:.1f} GB",
+                flush=True,
+            )
+            if line["train/samples_skipped"] and side.name != SKIPPING:
+                raise SystemExit(f"{side.name} skipped samples, so the comparison is void.")
+            if step > 0:
+                side.lines.append(line)
+
+
+def product_rate(size=1536):
+    """Operations a second in the fastest of ten float32 matrix products."""
+    a, b, out = torch.randn(3, size, size)
+    return 2 * size**3 / min(timeit.repeat(lambda: torch.mm(a, b, out=out), number=1, repeat=10))
+
+
+def count_weights(name):
+    """The weights that multiply each token in the model's body, and in its output layer."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(name))
+    linear = [layer for layer in model.modules() if isinstance(layer, torch.nn.Linear)]
+    head = model.get_output_embeddings().weight.numel()
+    return sum(layer.weight.numel() for layer in linear) - head, head
+
+
+def describe_machine():
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return (
+        f"{named[1].strip() if named else platform.machine()}, {torch.get_num_threads()} threads, "
+        f"torch {version('torch')}, transformers {version('transformers')}"
+    )
+
+
+def print_table(sides, weights, rate):
+    def share(line, phase, passes):
+        products = sum(w * tokens for w, tokens in zip(weights, line["work"][phase], strict=True))
+        return 100 * 2 * passes * products / line[f"time/{phase}"] / rate
+
+    figures = {
+        "Step, s": (lambda line: line["time/step"], 2),
+        "Sampling, s": (lambda line: line["time/sample"], 2),
+        "Training, s": (lambda line: line["time/train"], 2),
+        "Sampling, % of the rate": (lambda line: share(line, "sample", 1), 0),
+        "Training, % of the rate": (lambda line: share(line, "train", 3), 0),
+        "Tokens generated": (lambda line: line["generated"], 0),
+        "Tokens through the trainer": (lambda line: line["work"]["train"][0], 0),
+        "Samples skipped": (lambda line: line["train/samples_skipped"], 0),
+    }
+    print("| |", " | ".join(side.name for side in sides), "|\n|---|---|---|")
+    for title, (figure, digits) in figures.items():
+        cells = (spread(list(map(figure, side.lines)), digits) for side in sides)
+        print(f"| {title} |", " | ".join(cells), "|")
+    print("| Peak memory, GB |", " | ".join(f"{peak(side) / 1e9:.1f}" for side in sides), "|")
+    print(NOTE)
+
+
+def spread(values, digits):
+    return "{1:.{0}f} ({2:.{0}f} to {3:.{0}f})".format(
+        digits, median(values), min(values), max(values)
+    )
+
+
+def peak(side):
+    return side.lines[-1]["peak_bytes"]
+
+
+def speedup(fast, slow):
+    ours, theirs = ([line["time/step"] for line in side.lines] for side in (fast, slow))
+    pairs = [b / a for a, b in zip(ours, theirs, strict=True)]
+    return (
+        f"A step of {fast.name} is {median(theirs) / median(ours):.2f} times as fast as one of "
+        f"{slow.name} ({min(pairs):.2f} to {max(pairs):.2f} step by step), in "
+        f"{peak(fast) / peak(slow):.0%} of the memory."
+    )
+
+
+def savings(shared, unshared):
+    def saved(key):
+        return 1 - sum(s[key] for s in shared.lines) / sum(s[key] for s in unshared.lines)
+
+    tokens, seconds = saved("train/tokens_run"), saved("time/train")
+    return (
+        f"Sharing saves {tokens:.0%} of the trainer's tokens and {seconds:.0%} of its time, a "
+        f"ratio of {seconds / tokens:.2f}, and {saved('time/step'):.0%} of the whole step. The "
+        "engine cannot be unshared: it shares prefixes on both sides."
+    )
+
+
+def main():
+    args = parse_arguments()
+    workload, rate = WORKLOADS[args.workload], product_rate()
+    print(
+        f"{args.workload}: {workload.prompts} prompts × {workload.n} rollouts × "
+        f"{workload.max_tokens} tokens a reply, {args.model} in float32, {args.steps} steps.\n"
+        f"{describe_machine()}. Matrix products run at {rate / 1e9:.0f} GFLOP/s.\n",
+        flush=True,
+    )
+    weights = count_weights(args.model)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        ours, other = sides = list(map(stack.enter_context, make_sides(args, folder)))
+        take_turns(sides, args.warmup, args.steps)
+    print()
+    print_table(sides, weights, rate)
+    print("\n" + (speedup(other, ours) if args.skipping else speedup(ours, other)))
+    if workload.agent:
+        print(savings(ours, other))
+
+
+if __name__ == "__main__":
+    main()

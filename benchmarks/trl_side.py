@@ -1,0 +1,105 @@
+"""TRL's `GRPOTrainer` on one of our configs: the same rows, sampling and learning rule.
+
+On a CPU, TRL 1.20 runs the output layer on prompt tokens too when it trains. No setting stops it.
+"""
+
+import time
+from statistics import fmean
+
+from datasets import Dataset
+from transformers import PrinterCallback, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from agentsdk import load_rows
+from agentsdk.fields import accepted_fields
+from agentsdk.grading import as_components, find_reward
+
+
+def train_with_trl(config, on_metrics, micro_batch=None):
+    """Gives the finished trainer. `on_metrics` gets a line after each step, under our names."""
+    rows = load_rows(config.data.train)
+    rows = [{"prompt": row["raw_prompt"], "answer": row["answer"]} for row in rows]
+    watcher = Watcher(find_reward(config, None), on_metrics)
+    trainer = GRPOTrainer(
+        model=config.model,
+        reward_funcs=watcher.grade,
+        args=fastest_settings(config, micro_batch),
+        train_dataset=Dataset.from_list(rows),
+        callbacks=[watcher],
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    return trainer
+
+
+def fastest_settings(config, micro_batch):
+    samples = config.rollout.prompts * config.rollout.n
+    micro_batch = micro_batch or samples
+    if samples % micro_batch:
+        raise ValueError(f"TRL's micro-batch must divide the {samples} samples of a step.")
+    return GRPOConfig(
+        output_dir=str(config.out),
+        seed=config.seed,
+        max_steps=config.steps,
+        shuffle_dataset=False,
+        num_generations=config.rollout.n,
+        max_completion_length=config.sampling.max_tokens,
+        temperature=config.sampling.temperature,
+        # Our rule. With no KL term and one update a step, TRL makes no pass but the trained one.
+        loss_type="grpo",
+        beta=0.0,
+        learning_rate=config.optim.lr,
+        lr_scheduler_type="constant",
+        weight_decay=config.optim.weight_decay,
+        max_grad_norm=config.optim.max_grad_norm,
+        # All samples are generated in one batch. TRL sorts the micro-batches by reply length.
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=samples // micro_batch,
+        # TRL's defaults of bfloat16 and recomputed activations are made for a GPU's small memory.
+        use_cpu=True,
+        bf16=False,
+        activation_checkpointing=False,
+        model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
+        use_cache=True,
+        optim="adamw_torch_fused",
+        dataloader_pin_memory=False,
+        logging_strategy="no",
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+
+
+class Watcher(TrainerCallback):
+    """Grades the replies, which also marks where a step's sampling ends and its training begins."""
+
+    def __init__(self, reward, on_metrics):
+        self.reward, self.on_metrics = reward, on_metrics
+
+    def on_step_begin(self, args, state, control, **unused):
+        self.tokens_before = state.num_input_tokens_seen
+        self.began = time.perf_counter()
+
+    def grade(self, completions, completion_ids, answer, **unused):
+        scores = []
+        for (message,), truth in zip(completions, answer, strict=True):
+            row = {"answer": truth, "ground_truth": truth}
+            fields = accepted_fields(self.reward, row, leading=1)
+            scores.append(sum(as_components(self.reward(message["content"], **fields)).values()))
+        self.scores, self.generated = scores, sum(map(len, completion_ids))
+        self.graded = time.perf_counter()
+        return scores
+
+    def on_step_end(self, args, state, control, **unused):
+        ended = time.perf_counter()
+        self.on_metrics(
+            {
+                "step": state.global_step,
+                "reward/mean": fmean(self.scores),
+                "time/sample": self.graded - self.began,
+                "time/train": ended - self.graded,
+                "time/step": ended - self.began,
+                "train/tokens": state.num_input_tokens_seen - self.tokens_before,
+                "generated": self.generated,
+            }
+        )

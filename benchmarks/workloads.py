@@ -1,0 +1,121 @@
+"""What `benchmarks.step` runs: for each workload, its rows, its agent and the size of a step."""
+
+import random
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from agentsdk import Agent, load_config, load_rows
+from agentsdk.devices import HOST
+from agentsdk_agents.rewards.rlla import rlla_reward
+from agentsdk_agents.solver_rewriter_selector import SolverRewriterSelector
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
+QUICKSTART = EXAMPLES / "multi_agent" / "quickstart.toml"
+SUMS = EXAMPLES / "multi_agent" / "sums-train.jsonl"
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    n: int
+    max_tokens: int
+    file: str | None = None
+    """Under `data/` in AGENTSDK_SHARED. Without one, the rows are two-number sums."""
+    reward: str = "last_number"
+    agent: str | None = None
+    """A class of this file. TRL cannot run those."""
+    trl_batch: int | None = None
+    """Samples a backward pass in TRL, by default all."""
+
+
+WORKLOADS = {
+    "short": Workload(4, 8, 16),
+    # All 16 samples at once would not fit in 20 GB.
+    "long-prompts": Workload(2, 8, 48, "rlla-test.parquet", reward="rlla", trl_batch=4),
+    # Two micro-batches let TRL trim the padding of the shorter replies.
+    "long-answers": Workload(2, 4, 192, "gsm8k-train-2000.jsonl", trl_batch=4),
+    "team": Workload(2, 4, 12, agent="NoisyTeam"),
+    "tool-chat": Workload(2, 4, 16, agent="ToolChat"),
+}
+
+
+def last_number(response, answer):
+    """The ready math reward would start a sympy process in the middle of some timed step."""
+    given, right = (re.findall(r"\d+", text.replace(",", ""))[-1:] for text in (response, answer))
+    return float(given == right)
+
+
+def rlla(response, ground_truth):
+    return sum(rlla_reward(response, ground_truth).values())
+
+
+# Noise makes the rewards of a group differ, so that no sample can be skipped.
+def noisy_last_number(response, answer):
+    return last_number(response, answer) + random.random()
+
+
+def noisy_rlla(response, ground_truth):
+    return rlla(response, ground_truth) + random.random()
+
+
+class NoisyTeam(SolverRewriterSelector):
+    """The quickstart's team. A selector with an unreadable pick would get 0, and no noise."""
+
+    async def run(self, sampling_params, *, raw_prompt, **fields):
+        picked = await super().run(sampling_params, raw_prompt=raw_prompt)
+        for attempt in self.graded:
+            attempt.chat.reward(self.rng.random())
+        return picked
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers."""
+    return a + b
+
+
+class ToolChat(Agent):
+    """Six replies. A tool answers each but the last, called or not, so all chats are that long."""
+
+    async def run(self, sampling_params, *, raw_prompt, answer, **fields):
+        chat = self.chat("assistant", raw_prompt, tools=[add])
+        for turn in range(5):
+            await chat.reply(sampling_params)
+            chat.add("tool", str(answer), name="add", tool_call_id=f"call_{turn}")
+        return await self.grade(await chat.reply(sampling_params))
+
+
+def workload_config(workload, model, path, steps):
+    """The config as a mapping that lacks only `out`."""
+    config = {
+        "model": model,
+        "steps": steps,
+        "reward": f"{__name__}:noisy_{workload.reward}",
+        "data": {"train": typical_rows(path, model, steps * workload.prompts)},
+        "rollout": {"prompts": workload.prompts, "n": workload.n},
+        "sampling": {"max_tokens": workload.max_tokens},
+        "optim": {"lr": 1e-9},  # replies keep their length
+        "trainer": {"device": HOST.type, "dtype": "float32", "pack_tokens": 2560},
+        "checkpoint": {"every": steps},
+    }
+    if workload.agent:
+        config["agent"] = f"{__name__}:{workload.agent}"
+    if workload.agent == "NoisyTeam":
+        config["agent_options"] = load_config(QUICKSTART).agent_options
+    return config
+
+
+def typical_rows(path, model, count):
+    """The rows whose prompts are nearest the median length, in order of length.
+
+    So all steps cost about the same, and TRL has almost no prompt to pad.
+    """
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    rows = [{"prompt": row["raw_prompt"], "answer": row["answer"]} for row in load_rows(path)]
+    if len(rows) < count:
+        raise SystemExit(f"So many steps need {count} rows, but {path} has {len(rows)}.")
+    rows.sort(key=lambda row: sum(len(tokenizer.encode(m["content"])) for m in row["prompt"]))
+    first = (len(rows) - count) // 2
+    return rows[first : first + count]
