@@ -16,6 +16,7 @@ import socket
 import statistics
 import tempfile
 import time
+import warnings
 from contextlib import asynccontextmanager
 from datetime import datetime
 
@@ -106,6 +107,9 @@ class InstantEngine(Engine):
     async def generate(self, request):
         return Generation(list(REPLY_IDS), list(REPLY_LOGPROBS), "length", [0] * REPLY_TOKENS)
 
+    async def update_weights(self, policy, weights, version):
+        raise AssertionError("nothing is trained here")
+
 
 @asynccontextmanager
 async def open_runner(model, url=None, concurrency=CONCURRENCY):
@@ -157,7 +161,9 @@ async def openai_seconds(url, model, calls):
 
     prompt = random.Random(0).choices(range(len(WORDS)), k=PROMPT_TOKENS)
     slots, http = asyncio.Semaphore(CONCURRENCY), openai.DefaultAsyncHttpxClient(trust_env=False)
-    async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", http_client=http) as client:
+    client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="-", timeout=None, http_client=http)
+    warnings.simplefilter("ignore", DeprecationWarning)  # the client deprecates this route
+    async with client:
         await call()
         began = time.process_time()
         await asyncio.gather(*(call() for _ in range(calls)))

@@ -17,7 +17,7 @@ from agentsdk.limits import SERVER_REPLY, LimitError
 
 T = TypeVar("T")
 
-_CONNECT_SECONDS = 10
+_CONNECT_SECONDS = 30
 _QUESTION_SECONDS = 30
 _WORK_SECONDS = 900
 _KEEP_ALIVE_SECONDS = 3  # vLLM closes an idle connection after 5
