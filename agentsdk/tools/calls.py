@@ -139,9 +139,8 @@ def _sections(tag: re.Pattern[str], text: str) -> list[tuple[str, str]]:
 
 def _takes_text(schemas: Sequence[dict[str, Any]], name: str, key: str) -> bool:
     """XML has no types, so "007" stays a string unless the tool's schema says otherwise."""
-    functions = (schema["function"] for schema in schemas)
-    function = next((function for function in functions if function["name"] == name), {})
-    parameters = function.get("parameters", {})
+    functions = {schema["function"]["name"]: schema["function"] for schema in schemas}
+    parameters = functions.get(name, {}).get("parameters", {})
     parameter = parameters.get("properties", {}).get(key)
     if not isinstance(parameter, dict):
         return True

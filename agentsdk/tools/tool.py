@@ -143,8 +143,8 @@ async def _run(call: ToolCall, tools: Mapping[str, Tool], limits: ToolsConfig) -
     return _as_result(result, call.name)
 
 
-def _as_result(result: Any, tool: str) -> ToolResult:
-    result = result if isinstance(result, ToolResult) else ToolResult(result)
+def _as_result(answer: Any, tool: str) -> ToolResult:
+    result = answer if isinstance(answer, ToolResult) else ToolResult(answer)
     if result.reward is not None:
         result = replace(result, reward=finite_number(result.reward, f"The reward of {tool}"))
     try:
