@@ -7,7 +7,7 @@ That needs no code for any one model, and its cost does not grow with the chat.
 
 import functools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,9 @@ import orjson
 
 from agentsdk.config import PolicyConfig
 from agentsdk.errors import ConfigError
+from agentsdk.log import warn_once
 from agentsdk.records import Message
+from agentsdk.tools.calls import read_calls
 from agentsdk.tools.prompt import calls_as_text, tools_as_text
 
 Schemas = Sequence[dict[str, Any]]
@@ -27,7 +29,10 @@ _EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": 
 # Put inside a special token that a message merely spells out; the text is encoded in pieces there.
 _CUT = "@agentsdk-cut@"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_NO_PARAMETERS = {"type": "object", "properties": {}}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "?"}}}
+_FUNCTION = {"name": _STAND_IN, "description": "?", "parameters": _PARAMETERS}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_CALL = {"id": "0", "type": "function", "function": {"name": _STAND_IN, "arguments": {"a": "b"}}}
 
 
 class Template:
@@ -45,15 +50,11 @@ class Template:
         special = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
         longest_first = sorted(special, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        closer = self._special.match(self._after_stand_in([], prompt=False).lstrip())
+        self._closing = self._after_stand_in([], prompt=False).lstrip()
+        closer = self._special.match(self._closing)
         ends = {*end_ids, tokenizer.eos_token_id, special[closer[0]] if closer else None}
         self.end_ids: tuple[int, ...] = tuple(sorted(end for end in ends if end is not None))
-
-        tool = {"name": _STAND_IN, "description": "", "parameters": _NO_PARAMETERS}
-        self._lists_tools = self._shows(_EXCHANGE[:1], [{"type": "function", "function": tool}])
-        result = [_EXCHANGE[0], {"role": "assistant", "content": "!"}]
-        result.append({"role": "tool", "content": _STAND_IN, "name": "f", "tool_call_id": "0"})
-        self._shows_results = self._lists_tools and self._shows(result, None)
+        self._checked_shapes: set[object] = set()
         self._first_prompt = functools.lru_cache(maxsize=256)(self._first_prompt_uncached)
 
     def prompt(self, messages: Sequence[Message], tools: Schemas = ()) -> list[int]:
@@ -62,13 +63,15 @@ class Template:
 
     def continuation(self, messages: Sequence[Message], last_id: int) -> list[int]:
         """The ids to append after a reply that ended in `last_id`, ready for the next reply."""
-        if not self._shows_results:
-            messages = calls_as_text(messages)
-        ids = self._encode(self._after_stand_in(self._escape(list(messages)), prompt=True))
+        messages = self._escape(list(messages) if self._handles_tools else calls_as_text(messages))
+        ids = self._encode(self._whole(self._after_stand_in, messages, "continuation"))
         if last_id in self.end_ids:  # the policy closed its turn, so the template must not
             for place, token in enumerate(ids):
                 if token in self.end_ids:
-                    return ids if self.decode(ids[:place]).strip() else ids[place + 1 :]
+                    # Where a template closes no turn, an end token is the next one's header.
+                    twice = self._closing or token == last_id
+                    first = not self.decode(ids[:place]).strip()
+                    return ids[place + 1 :] if twice and first else ids
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
@@ -82,21 +85,60 @@ class Template:
         """Whether a reply begins inside a thinking block that the template opened."""
         return self._render(_EXCHANGE[:1], None, prompt=True).rstrip().endswith("<think>")
 
+    @functools.cached_property
+    def _handles_tools(self) -> bool:
+        """Whether it lists tools, shows results, and writes a call in a form that can be read."""
+        called = [_EXCHANGE[0], {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+        result = {"role": "tool", "content": _STAND_IN, "name": "f", "tool_call_id": "0"}
+        header = self._render(_EXCHANGE, None, prompt=False).partition(_STAND_IN)[0]
+        try:
+            listed = _STAND_IN in self._render(_EXCHANGE[:1], _TOOLS)
+            shown = _STAND_IN in self._after_stand_in([result])
+            written = self._render(called, None, prompt=False).removeprefix(header)
+        except ConfigError:  # a template may refuse what it does not support, or ignore it
+            return False
+        calls = [(call.name, call.arguments) for call in read_calls(written, _TOOLS)[1]]
+        return listed and shown and calls == [(_STAND_IN, {"a": "b"})]
+
     def _first_prompt_uncached(self, key: bytes) -> list[int]:
         messages, tools = self._escape(orjson.loads(key))
-        if not self._shows_results:
+        if not self._handles_tools:
             messages = calls_as_text(messages)
-        if tools and not self._lists_tools:
+        if tools and not self._handles_tools:
+            warn_once(
+                "The chat template has no form of tool call that agentsdk reads, so tools are "
+                "described in the system message, and called as JSON inside <tool_call> tags."
+            )
             messages, tools = tools_as_text(messages, tools), None
-        return self._encode(self._render(messages, tools or None, prompt=True))
+        render = functools.partial(self._render, tools=tools or None)
+        return self._encode(self._whole(render, messages, "tools" if tools else "prompt"))
 
-    def _after_stand_in(self, messages: Sequence[Message], prompt: bool) -> str:
+    def _whole(
+        self, render: Callable[[Sequence[Message]], str], messages: Sequence[Message], kind: str
+    ) -> str:
+        """Render, but refuse what the template would skip in silence, as it may an unknown role."""
+        shape = (kind, *((message["role"], "tool_calls" in message) for message in messages))
+        if shape not in self._checked_shapes:
+            marked = [{**m, "content": f"agentsdk-{i}-mark"} for i, m in enumerate(messages)]
+            text = render(marked)
+            for message in marked:
+                if message["content"] not in text and not message.get("tool_calls"):
+                    raise ConfigError(
+                        f"The chat template leaves out a message with the role {message['role']!r} "
+                        'at this place in a chat. Give it the role "user".'
+                    )
+            self._checked_shapes.add(shape)
+        return render(messages)
+
+    def _after_stand_in(self, messages: Sequence[Message], prompt: bool = True) -> str:
         _, found, after = self._render([*_EXCHANGE, *messages], None, prompt).partition(_STAND_IN)
         if not found:
             raise ConfigError("The chat template does not show what the assistant said.")
         return after
 
-    def _render(self, messages: Sequence[Message], tools: Schemas | None, prompt: bool) -> str:
+    def _render(
+        self, messages: Sequence[Message], tools: Schemas | None, prompt: bool = True
+    ) -> str:
         try:
             text: str = self.tokenizer.apply_chat_template(
                 messages,
@@ -105,15 +147,9 @@ class Template:
                 tokenize=False,
                 **self._switches,
             )
-        except jinja2.TemplateError as error:
+        except (jinja2.TemplateError, TypeError) as error:
             raise ConfigError(f"The chat template refused these messages: {error}") from error
         return text
-
-    def _shows(self, messages: Sequence[Message], tools: Schemas | None) -> bool:
-        try:
-            return _STAND_IN in self._render(messages, tools, prompt=True)
-        except ConfigError:  # a template may refuse what it does not support, or ignore it
-            return False
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):

@@ -117,13 +117,14 @@ def test_what_follows_the_end_token_is_the_templates_and_is_not_trained(family, 
     assert engine.tokenizer.decode(sample.token_ids[end]) == after
 
 
-@pytest.mark.parametrize("family", ["smollm2", "llama3"])
-def test_a_template_that_ignores_tools_still_gets_them(family):
-    engine = ScriptedEngine([HERMES_CALL, "3"], tokenizer_of(family))
+@pytest.mark.parametrize("family", ["smollm2", "llama3", "deepseekv3", "glm4moe", "gemma4"])
+def test_a_template_with_no_readable_calls_gets_its_tools_as_text(family):
+    engine = ScriptedEngine([f"<think></think>{HERMES_CALL}", "3"], tokenizer_of(family))
     (sample,) = run_agent(with_tools, ROW, engine).samples
 
     text = text_of(sample, engine.tokenizer)
     assert text.count("Sums two whole numbers") == 1
+    assert '{"name": <tool name>, "arguments": <JSON object>}' in text
     assert "<tool_response>\n3\n</tool_response>" in text
 
 
@@ -202,3 +203,32 @@ def test_a_templates_refusal_is_passed_on():
     template = Template(tokenizer_of("qwen3_5_think"), started=datetime(2030, 1, 1))
     with pytest.raises(ConfigError, match="System message must be at the beginning"):
         template.continuation([{"role": "system", "content": "late"}], last_id=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "role"), [("qwen3", "critic"), ("deepseekv3", "system"), ("gptoss", "system")]
+)
+def test_a_message_that_the_template_would_skip_is_refused(family, role):
+    template = Template(tokenizer_of(family), started=datetime(2030, 1, 1))
+    messages = [{"role": role, "content": "a"}, {"role": "user", "content": "a"}]
+    with pytest.raises(ConfigError, match=f"leaves out a message with the role '{role}'"):
+        template.continuation(messages, last_id=0)
+
+
+def test_a_first_prompt_loses_no_message_either():
+    template = Template(tokenizer_of("qwen2_5"), started=datetime(2030, 1, 1))
+    with pytest.raises(ConfigError, match="leaves out a message with the role 'User'"):
+        template.prompt([{"role": "User", "content": "hi"}])
+
+
+def test_an_end_token_that_is_the_next_turns_header_is_neither_doubled_nor_lost():
+    headers = ("<|user|>", "<|observation|>")
+    tokenizer = tiny_tokenizer(real_template("glm4moe"), special=headers)
+    user, observation = ends = tokenizer.convert_tokens_to_ids(list(headers))
+    template = Template(tokenizer, started=datetime(2030, 1, 1), end_ids=ends)
+
+    def after(last_id):
+        return template.decode(template.continuation([{"role": "user", "content": "x"}], last_id))
+
+    assert after(user) == "\nx<|assistant|>"
+    assert after(observation) == "<|user|>\nx<|assistant|>"
