@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from agentsdk.agent import Agent
 from agentsdk.config import Config
 from agentsdk.config.loading import load_config
-from agentsdk.data import Rows, load_rows
+from agentsdk.data import Rows, draw_order, load_rows
 from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine
 from agentsdk.evaluation import evaluation_metrics, summarize
 from agentsdk.log import logger
 from agentsdk.records import Rollout
-from agentsdk.runner import Draw, Runner, check_agents, check_failures
+from agentsdk.runner import Draw, Runner, check_agents, check_failures, check_roles
 from agentsdk.threads import gather, run_sync
 
 if TYPE_CHECKING:
@@ -56,13 +56,19 @@ def view(run_folder: str | PathLike[str], port: int = 0) -> None:
 
 
 async def run_rows(
-    runner: Runner, rows: Rows, *, step: int, evaluation: bool, places: range | None = None
+    runner: Runner, rows: Rows, *, step: int, evaluation: bool, places: Sequence[int] | None = None
 ) -> list[Rollout]:
     """One group for each row, or for those at `places`, in their order."""
     places = range(len(rows)) if places is None else places
     draws = [Draw(row, 0, fields) for row, fields in zip(places, rows.take(places), strict=True)]
     groups = await gather(*(runner.run_group(d, step=step, evaluation=evaluation) for d in draws))
     return [rollout for group in groups for rollout in group]
+
+
+def shuffle_seed(config: Config) -> int | None:
+    """None where the rows of `data.train` keep their order."""
+    seed = config.seed if config.data.seed is None else config.data.seed
+    return seed if config.data.shuffle else None
 
 
 async def _run_once(
@@ -86,7 +92,14 @@ async def _run_once(
             async with AsyncExitStack() as stack:
                 runner = await _open_runner(stack, config, agent, folder)
                 await _run_the_rest(runner, rows, folder, stored, kind == "eval", on_progress)
+        else:
+            logger.warning(
+                "Nothing was run: these are the results stored in %s. After a change to the "
+                "agent's or the reward's code, set out= to a new folder.",
+                folder.path,
+            )
         rollouts = [rollout for chunk in stored for rollout in chunk]
+        check_roles(rollouts, config)
         measure = evaluation_metrics if kind == "eval" else summarize
         metrics = measure(rollouts, config.algorithm.reward_weights)
         if not folder.metrics():
@@ -131,6 +144,7 @@ async def _run_the_rest(
     """Rows are run and stored in chunks, numbered as steps, so an interruption loses one chunk."""
     config = runner.config
     done = sum(len({rollout.row for rollout in chunk}) for chunk in stored)
+    seed = None if evaluation else shuffle_seed(config)
     size = max(
         1,
         min(config.rollout.concurrency, 256) // (config.eval.n if evaluation else config.rollout.n),
@@ -138,7 +152,8 @@ async def _run_the_rest(
     for start in range(done, len(rows), size):
         if on_progress:
             on_progress(start, len(rows))
-        places, step = range(start, min(start + size, len(rows))), len(stored) + 1
+        draws, step = range(start, min(start + size, len(rows))), len(stored) + 1
+        places = [draw_order(draw, len(rows), seed)[1] for draw in draws]
         rollouts = await run_rows(runner, rows, step=step, evaluation=evaluation, places=places)
         # With the chunk before, so that a last chunk of one bad row cannot stop every try.
         check_failures([*(r for chunk in stored[-1:] for r in chunk), *rollouts], config)

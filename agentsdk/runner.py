@@ -16,7 +16,7 @@ import anyio
 from agentsdk.agent import AGENTS, Agent, play
 from agentsdk.config import DEFAULT_POLICY, Config
 from agentsdk.engines.base import Engine
-from agentsdk.errors import RunError
+from agentsdk.errors import RunError, did_you_mean
 from agentsdk.grading import Grader
 from agentsdk.log import warn_once
 from agentsdk.policy import ApiPolicy, Policy, context_length
@@ -209,6 +209,15 @@ def check_failures(rollouts: Sequence[Rollout], config: Config) -> None:
         )
     if failed:
         warn_once(f"A rollout failed: {(failed[0].error or '').strip().splitlines()[-1]}")
+
+
+def check_roles(rollouts: Sequence[Rollout], config: Config) -> None:
+    """A misspelt role in a policy's settings leaves the real one to the default policy."""
+    played = {sample.role for rollout in rollouts for sample in rollout.samples}
+    for name, policy in config.all_policies().items():
+        for role in set(policy.roles) - played if name != DEFAULT_POLICY else ():
+            hint = did_you_mean(role, played)
+            warn_once(f"The policy {name!r} plays the role {role!r}, which no chat had.{hint}")
 
 
 def _being_cancelled() -> bool:

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import agentsdk
 from agentsdk import Agent, cli
+from agentsdk.data import draw_order
 from agentsdk.starter import arithmetic_files
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "multi_agent"
@@ -127,6 +128,17 @@ def test_rollout_goes_on_where_it_stopped_also_in_a_notebook(tiny_model, tmp_pat
     assert Interrupted.rows_run == ["2+1?", "3+1?", "4+1?"]
     assert [rollout.row for rollout in agentsdk.read_rollouts(result.out)] == [0, 1, 2, 3, 4]
     assert result.metrics["reward/mean"] == 2
+
+
+def test_rollout_shuffles_as_training_does_and_says_when_it_ran_nothing(run, tiny_model):
+    Path("few.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    keys = [f"model={tiny_model()}", "data.train=few.jsonl", "rollout.n=1", "sampling.max_tokens=1"]
+    command = ["rollout", *keys, "out=run", "--rollout-shuffle", "--rollout-seed", 3]
+
+    assert "Nothing was run" not in run(*command)[1]
+    rows = [rollout.row for rollout in agentsdk.read_rollouts("run")]
+    assert rows == [draw_order(draw, 5, 3)[1] for draw in range(5)] != sorted(rows)
+    assert "Nothing was run" in run(*command)[1]
 
 
 def test_the_plain_script_trains_the_team(tiny_model, tmp_path, monkeypatch, capsys):

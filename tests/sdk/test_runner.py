@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from agentsdk import Agent, ConfigError, DataError, EngineError, RunError, register
-from agentsdk.runner import check_failures
+from agentsdk.runner import check_failures, check_roles
 from agentsdk.testing import ScriptedEngine, run_agent, run_group
 from tests.scripted import ROW, agent_of, config_of, repeat_of
 
@@ -304,3 +304,10 @@ def test_a_token_level_sample_that_trains_nothing_is_reported(caplog):
 
     run_agent(agent, ROW, "x")
     assert "A sample of the role 'cut' trains nothing" in caplog.text
+
+
+def test_a_policy_whose_role_no_chat_has_is_reported(caplog):
+    policies = {"asistant": {"frozen": True}}
+    rollout = run_agent("single_turn_agent", ROW, "4", policies=policies)
+    check_roles([rollout], config_of(policies=policies))
+    assert "'asistant', which no chat had. Did you mean 'assistant'?" in caplog.text

@@ -26,7 +26,7 @@ from agentsdk.errors import AgentSDKError
 from agentsdk.evaluation import evaluation_metrics, summarize
 from agentsdk.log import logger
 from agentsdk.records import Rollout
-from agentsdk.runner import Runner, check_failures
+from agentsdk.runner import Runner, check_failures, check_roles
 from agentsdk.store import Checkpoint, RunFolder
 from agentsdk.threads import in_thread
 from agentsdk_trainers.advantages import assign_advantages
@@ -105,6 +105,7 @@ class Loop:
 
     def _assess(self, trained: list[Rollout], rollouts: list[Rollout]) -> dict[str, float]:
         check_failures(rollouts, self._config)
+        check_roles(rollouts, self._config)
         summary = summarize(rollouts, self._config.algorithm.reward_weights)
         return summary | self._team.inspect(trained) | assign_advantages(trained, self._config)
 

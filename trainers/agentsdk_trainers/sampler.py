@@ -12,6 +12,7 @@ from typing import Any, Protocol, TypedDict
 import anyio
 from anyio.abc import TaskGroup
 
+from agentsdk.commands import shuffle_seed
 from agentsdk.config import Config
 from agentsdk.data import draw_order
 from agentsdk.records import Rollout
@@ -111,9 +112,8 @@ class Sampler:
         return self._drawn - 1
 
     def _read(self, draws: Iterable[int]) -> list[Draw]:
-        data = self._config.data
-        seed = self._config.seed if data.seed is None else data.seed
-        places = [draw_order(d, len(self._rows), seed if data.shuffle else None) for d in draws]
+        seed = shuffle_seed(self._config)
+        places = [draw_order(draw, len(self._rows), seed) for draw in draws]
         rows = self._rows.take([row for _, row in places]) if places else []
         return [Draw(row, epoch, fields) for (epoch, row), fields in zip(places, rows, strict=True)]
 
