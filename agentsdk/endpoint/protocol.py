@@ -119,9 +119,10 @@ def read_request(body: bytes) -> Completion:
         raise ApiError(400, reason, "unsupported_value", str(problem["loc"][0])) from None
 
 
-def wire_message(reply: Reply, parallel_calls: bool) -> Message:
-    """A call that cannot be read has no OpenAI shape, so such a reply is handed over as text."""
-    if any(call.error for call in reply.tool_calls):
+def wire_message(reply: Reply, request: Completion) -> Message:
+    """A reply is handed over as text if a call of it cannot be read, or none was allowed."""
+    forbidden = request.tool_choice == "none" or not request.tools
+    if any(call.error or forbidden for call in reply.tool_calls):
         return {"role": "assistant", "content": reply.raw}
     message: Message = {"role": "assistant", "content": reply.text}
     if reply.reasoning:
@@ -134,7 +135,7 @@ def wire_message(reply: Reply, parallel_calls: bool) -> Message:
                 "type": "function",
                 "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
             }
-            for call in reply.tool_calls[: None if parallel_calls else 1]
+            for call in reply.tool_calls[: None if request.parallel_tool_calls else 1]
         ]
     return message
 

@@ -63,7 +63,7 @@ class Recorder:
         if reply.finish_reason == "context":
             reason = "The messages leave no room for a reply in the model's context length."
             raise ApiError(400, reason, "context_length_exceeded", "messages")
-        wire = wire_message(reply, request.parallel_tool_calls)
+        wire = wire_message(reply, request)
         mark = chat._mark()
         self._exchanges[_digest(histories[-1], _essence(plain_message(wire)))].append(mark)
         sample = chat._samples[-1]

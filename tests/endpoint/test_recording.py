@@ -188,3 +188,13 @@ def test_a_request_in_flight_ends_with_its_rollout():
 
     (rollout,) = run_group(agent, ROW, never, rollout={"n": 1, "timeout": 0.3})
     assert (rollout.status, rollout.samples) == ("timeout", [])
+
+
+@pytest.mark.parametrize("options", [{}, {"tools": TOOLS, "tool_choice": "none"}])
+def test_a_client_that_allows_no_calls_gets_text(options):
+    @agent_of
+    async def agent(self, params):
+        message = await say(self.openai("assistant"), HI, **options)
+        assert (message.content, message.tool_calls) == (ODDLY_SPACED_CALL, None)
+
+    run_agent(agent, ROW, ODDLY_SPACED_CALL)
