@@ -74,7 +74,10 @@ class SolverRewriterSelector(Agent):
 
         async def attempt(chat: Chat) -> Attempt:
             reply = await chat.reply(params)
-            return Attempt(chat, reply.text, await self.grade(reply))
+            grade = await self.grade(reply)
+            if not isinstance(grade, float):
+                raise TypeError(f"This team needs a reward that gives one number, not {grade!r}.")
+            return Attempt(chat, reply.text, grade)
 
         chats = [self.chat(role, prompt) for _ in range(self.options.n)]
         attempts = await asyncio.gather(*map(attempt, chats))

@@ -68,6 +68,15 @@ def test_a_stage_that_yields_nothing_ends_the_rollout(script, expected):
     assert (rollout.rewards, rewards([rollout])) == ({"reward": 0.0}, expected)
 
 
+def two_components(response):
+    return {"accuracy": 1.0, "format": 0.0}
+
+
+def test_the_team_says_what_reward_it_needs():
+    with pytest.raises(AssertionError, match="needs a reward that gives one number"):
+        run_agent("solver_rewriter_selector", ROW, "4", reward=f"{__name__}:two_components")
+
+
 def test_an_agent_that_summarises_its_context_and_goes_on():
     @agent_of
     async def summarising(self, params, question):
