@@ -32,7 +32,7 @@ register = AGENTS.register
 
 @dataclass(frozen=True)
 class CallResult:
-    """The last reply of the last chat that a sub-agent opened, and what it returned."""
+    """The reply that a sub-agent asked for last, its chats, and what it returned."""
 
     reply: Reply | None
     chats: list[Chat]
@@ -121,8 +121,9 @@ class Agent:
         self._scope.children.append(scope)
         returned = await play(agent_class, scope, given=fields)
         chats = [chat for chat in scope.transcripts() if isinstance(chat, Chat)]
-        own = [chat for chat in scope.children if isinstance(chat, Chat)]
-        replies = (chat.last_reply for chat in reversed([*chats, *own]) if chat.last_reply)
+        # By the order of asking, not of finishing; its own chats go before its sub-agents'.
+        ranked = sorted(chats, key=lambda chat: (chat._scope is scope, chat._asked_at))
+        replies = (chat.last_reply for chat in reversed(ranked) if chat.last_reply)
         rewards = {name: value for name, value in scope.returned.items() if value is not None}
         return CallResult(next(replies, None), chats, returned, rewards)
 

@@ -53,6 +53,7 @@ class Chat(Transcript):
         self._extends_sample = False
         self._replying = False
         self._turns = 0
+        self._asked_at = 0  # the rollout's count of replies when this chat was last asked
         self.last_reply: Reply | None = None
         scope.children.append(self)
 
@@ -91,7 +92,8 @@ class Chat(Transcript):
         """Let the role's policy speak. With no room left, the reply is empty."""
         self._require_idle()
         sampling = checked_sampling(sampling_params, overrides)
-        self._replying = True
+        self._scope.rollout.replies_asked += 1
+        self._replying, self._asked_at = True, self._scope.rollout.replies_asked
         try:
             if isinstance(self._policy, ApiPolicy):
                 self.last_reply = await self._ask(self._policy, sampling)

@@ -44,6 +44,7 @@ class LiveRollout:
     notes: list[str] = field(default_factory=list)
     without_room: Counter[str] = field(default_factory=Counter)
     """How often each chat was asked for a reply that it had no room for."""
+    replies_asked: int = 0
     ended: bool = False
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
     fault: RunError | EngineError | None = None

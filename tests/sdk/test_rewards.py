@@ -115,3 +115,17 @@ def test_a_roles_reward_reaches_chats_that_are_not_trained():
 
     rollout = run_agent(agent, ROW, "x", policies={"player": {"frozen": True}})
     assert (rollout.samples[0].rewards, rollout.rewards) == ({"reward": 1.0}, {"reward": 1.0})
+
+
+def test_a_call_gives_the_last_reply_also_where_an_earlier_chat_spoke_it():
+    @agent_of
+    async def critique(self, params):
+        solver, critic = self.chat("solver", "hi"), self.chat("critic", "hi")
+        for chat in (solver, critic, solver):
+            await chat.reply(params)
+
+    @agent_of
+    async def agent(self, params):
+        assert (await self.call(critique)).reply.text == "final"
+
+    run_agent(agent, ROW, {"solver": ["draft", "final"], "critic": "review"})
