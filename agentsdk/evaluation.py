@@ -26,8 +26,10 @@ def evaluation_metrics(rollouts: Sequence[Rollout], weights: Mapping[str, float]
     by_row: dict[int, list[float]] = defaultdict(list)
     sources = {rollout.row: rollout.data_source for rollout in rollouts}
     for rollout, total in zip(rollouts, totals, strict=True):
-        if total is not None or (rollout.status != "ok" and not rollout.engine_failed):
-            by_row[rollout.row].append(worst if total is None else total)
+        if total is not None and rollout.status in ("ok", "empty"):
+            by_row[rollout.row].append(total)
+        elif rollout.status != "ok" and not rollout.engine_failed:
+            by_row[rollout.row].append(worst)
     means = {row: fmean(scores) for row, scores in by_row.items()}
     metrics = _means(("eval/reward", mean) for mean in means.values())
     if len(means) > 1:

@@ -31,8 +31,9 @@ def test_an_agents_failure_counts_against_the_score_and_an_engines_does_not():
     assert [metrics[f"eval/{k}"] for k in ("failed", "timeout", "empty", "unscored")] == [1] * 4
 
 
-def test_a_crash_never_scores_above_a_wrong_answer():
-    metrics = evaluation_metrics([outcome(0, -3), outcome(1, status="failed")], {})
+@pytest.mark.parametrize("failure_reward", [None, 0])
+def test_a_crash_never_scores_above_a_wrong_answer(failure_reward):
+    metrics = evaluation_metrics([outcome(0, -3), outcome(1, failure_reward, "failed")], {})
     assert metrics["eval/reward"] == -3
 
 
