@@ -17,6 +17,12 @@ from agentsdk.store.metrics import METRICS, append_line, keep_lines, read_metric
 from agentsdk.store.record import RECORD, Kind, check_same_run, describe_run, read_record
 from agentsdk.store.rollouts import rollout_folder, step_file, step_files
 
+# All that a run may replace or delete, beside its metrics.
+_RESULTS = (
+    *("model/*", "policies/*/config.json", "policies/*/adapter_config.json"),
+    *("checkpoints/step-*", "checkpointed.json", "rollouts/step-*", "evaluations/step-*"),
+)
+
 
 class RunFolder:
     """Entering it takes its lock, and refuses a config that does not fit the results in it.
@@ -37,6 +43,7 @@ class RunFolder:
         with ExitStack() as stack:
             stack.enter_context(self._locked())
             self.started = self._first_start()
+            self._check_chunks()
             write_versioned(
                 self.path / RECORD, {"started": self.started.isoformat()} | self._record
             )
@@ -87,8 +94,8 @@ class RunFolder:
     def latest_checkpoint(self) -> Checkpoint | None:
         """The newest checkpoint that is whole, or None if the run never saved one."""
         checkpoint = self._checkpoints.latest()
-        if checkpoint is None and self._has_results():
-            logger.warning("%s stopped before its first checkpoint, so it starts over.", self.path)
+        if checkpoint is None:
+            self._warn_of_lost_steps()
         return checkpoint
 
     def rewind(self, step: int) -> None:
@@ -120,19 +127,33 @@ class RunFolder:
     def _first_start(self) -> datetime:
         # Read even where there are no results: a config.json that is not ours must not be replaced.
         stored = read_record(self.path) if (self.path / RECORD).exists() else None
-        if not self._has_results():
+        if (result := self._any_result()) is None:
             return datetime.now().astimezone()
         if stored is None:
             raise ConfigError(
-                f"{self.path} holds results but no {RECORD}. Set out= to a new folder."
+                f"{self.path} holds results but no {RECORD}, and a run could replace {result}. "
+                "Set out= to a new folder."
             )
-        check_same_run(self.path, stored, self._record)
+        changed = check_same_run(self.path, stored, self._record)
+        if changed and not self._checkpoints.ever_saved():
+            self._warn_of_lost_steps()
+            self.rewind(-1)  # the evaluation before training was made under the old settings
         return datetime.fromisoformat(stored["started"])
 
-    def _has_results(self) -> bool:
-        folders = (rollout_folder(self.path, "train", evaluation) for evaluation in (False, True))
-        return (
-            any(map(step_files, folders))
-            or bool(whole_lines(self.path / METRICS))
-            or self._checkpoints.ever_saved()
-        )
+    def _check_chunks(self) -> None:
+        """`rollout` and `eval` go on after the last chunk, so a gap would lose and double rows."""
+        for expected, step in enumerate([] if self._kind == "train" else self.stored_steps(), 1):
+            if step > expected:
+                raise RunError(
+                    f"{step_file(self._rollouts(False), expected)} is missing. Restore it, or "
+                    "delete the files after it to run their rows again."
+                )
+
+    def _warn_of_lost_steps(self) -> None:
+        if any([*self.stored_steps(), *(line["step"] for line in self.metrics())]):
+            logger.warning("%s stopped before its first checkpoint, so it starts over.", self.path)
+
+    def _any_result(self) -> Path | None:
+        if whole_lines(self.path / METRICS):
+            return self.path / METRICS
+        return next((path for pattern in _RESULTS for path in self.path.glob(pattern)), None)

@@ -18,6 +18,7 @@ from agentsdk.store.files import read_versioned
 RECORD = "config.json"
 Kind = Literal["train", "rollout", "eval"]
 
+_MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin")
 # A key in neither list is fixed for the life of a run, so one that is added later starts out safe.
 _FREE = (
     *("out", "steps", "checkpoint.*", "track.*", "trainer.*", "engine", "policies.*.engine"),
@@ -29,6 +30,7 @@ _TUNABLE_IN_TRAINING = (
     *("optim.*", "algorithm.*", "sampling.*", "eval.*", "tools.*", "reward", "agent_options"),
     *("rollout.n", "rollout.failure_reward", "rollout.max_staleness", "rollout.refills"),
     *("context_length", "policies.*.context_length", "lr", "policies.*.lr"),
+    *("agent's file", "reward's file"),  # so that a bug can be mended in the middle of a run
 )
 
 
@@ -64,8 +66,8 @@ def resolved_values(config: Config) -> dict[str, Any]:
     return dict(_jsonable(values))
 
 
-def check_same_run(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
-    """Refuse, with the differences, to add the results of one run to those of another."""
+def check_same_run(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    """Refuse to add the results of one run to those of another. True if it is only tuned."""
     advice = "Set out= to a new folder, or delete this one."
     if stored["kind"] != wanted["kind"]:
         raise ConfigError(
@@ -79,6 +81,7 @@ def check_same_run(folder: Path, stored: dict[str, Any], wanted: dict[str, Any])
         raise ConfigError(f"{folder} holds a run with other settings:{lines}\n{advice}")
     for text in changes.values():
         logger.warning("The run in %s goes on with a change: %s", folder, text)
+    return bool(changes)
 
 
 def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, str]:
@@ -118,11 +121,14 @@ def _prefixed_policies(config: Config) -> dict[str, PolicyConfig]:
 
 
 def _file_fingerprints(config: Config) -> dict[str, str]:
-    """Local models and templates are known by content: they may move, but not be replaced."""
+    """Local models, templates and code are known by content, so they may move."""
     fingerprints = {}
+    for key, name in (("agent", config.agent), ("reward", config.reward or "")):
+        if (file := Path(name.rpartition(":")[0])).suffix == ".py" and file.is_file():
+            fingerprints[f"{key}'s file"] = _sampled_digest([file])
     for prefix, policy in _prefixed_policies(config).items():
         if policy.api is None and (model := Path(policy.model)).is_dir():
-            files = [*model.glob("config.json"), *model.glob("*.safetensors")]
+            files = [file for pattern in _MODEL_FILES for file in model.glob(pattern)]
             fingerprints[f"{prefix}model"] = _sampled_digest(sorted(files))
         if policy.chat_template and Path(policy.chat_template).is_file():
             fingerprints[f"{prefix}chat_template"] = _sampled_digest([Path(policy.chat_template)])

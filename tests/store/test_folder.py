@@ -92,7 +92,8 @@ def test_training_may_be_tuned_with_a_warning_but_an_evaluation_may_not(used, tm
 
 
 @pytest.mark.parametrize(
-    ("key", "file"), [("model", "w.safetensors"), ("chat_template", "t.jinja")]
+    ("key", "file"),
+    [("model", "w.safetensors"), ("model", "pytorch_model.bin"), ("chat_template", "t.jinja")],
 )
 def test_a_local_file_may_move_but_not_change(used, tmp_path, key, file):
     def place(folder, content):
@@ -121,6 +122,52 @@ def test_a_folder_of_something_else_is_not_overwritten(used, out):
     (out / "metrics.jsonl").write_text("{}\n")
     with pytest.raises(ConfigError, match=r"holds results but no config\.json"):
         used()
+
+
+@pytest.mark.parametrize("name", ["model/model.safetensors", "checkpoints/step-500/weights.pt"])
+def test_a_folder_with_weights_of_another_origin_is_refused(used, out, name):
+    (out / name).parent.mkdir(parents=True)
+    (out / name).write_text("the only copy")
+    for _ in range(2):
+        with pytest.raises(ConfigError, match=f"could replace {out / name.split('/')[0]}"):
+            used()
+
+
+@pytest.mark.parametrize("key", ["agent", "reward"])
+def test_edited_code_is_a_warning_in_training_and_never_gets_old_scores(
+    used, tmp_path, caplog, key
+):
+    file = tmp_path / "mine.py"
+    keys = {key: f"{file}:mine"}
+    file.write_text("mine = 1")
+    used(**keys), used("eval", out=tmp_path / "eval", **keys)
+    file.write_text("mine = 2")
+    used(**keys)
+    assert f"{key}'s file: the content differs" in caplog.text
+    with pytest.raises(ConfigError, match=f"{key}'s file: the content differs"):
+        used("eval", out=tmp_path / "eval", **keys)
+
+
+def test_the_first_evaluation_of_an_untrained_run_lasts_as_long_as_its_settings(open_run, caplog):
+    with open_run() as run:
+        run.write_rollouts(0, [], evaluation=True)
+        run.write_metrics({"step": 0})
+    with open_run() as run:
+        assert run.latest_checkpoint() is None and not caplog.text
+        assert run.metrics() == [{"step": 0}]
+    with open_run(sampling={"max_tokens": 9}) as run:
+        assert run.metrics() == run.stored_steps(evaluation=True) == []
+
+
+def test_an_evaluation_does_not_go_on_over_a_gap(open_run, used, out):
+    with open_run("eval") as run:
+        for step in (1, 2, 3):
+            run.write_rollouts(step, [])
+    (out / "rollouts" / "step-000002.parquet").unlink()
+    with pytest.raises(RunError, match=r"step-000002\.parquet is missing"):
+        used("eval")
+    (out / "rollouts" / "step-000003.parquet").unlink()
+    assert used("eval").stored_steps() == [1]
 
 
 def test_a_newer_format_is_refused(used, out):
