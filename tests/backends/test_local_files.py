@@ -108,6 +108,23 @@ def test_a_full_disk_is_an_oserror_and_spares_the_last_export(tiny_model, tmp_pa
     assert torch.equal(flat(dict(kept.named_parameters())), before)
 
 
+def test_an_export_that_a_kill_left_aside_is_put_back(tiny_model, tmp_path):
+    (tmp_path / ".model.old").mkdir()
+    (tmp_path / ".model.old" / "weights").write_text("the last export")
+    backend = local_backend(tiny_model())
+    with no_room_past(50_000), pytest.raises(OSError, match="too large"):
+        export(backend, tmp_path / "model")
+    assert (tmp_path / "model" / "weights").read_text() == "the last export"
+
+
+def test_an_export_replaces_a_link_and_spares_its_target(tiny_model, tmp_path):
+    (tmp_path / "archive").mkdir()
+    (tmp_path / "model").symlink_to(tmp_path / "archive")
+    export(local_backend(tiny_model()), tmp_path / "model")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["archive", "model"]
+    assert (tmp_path / "model" / "config.json").exists() and not any(tmp_path.glob("archive/*"))
+
+
 @pytest.mark.parametrize("tied", [True, False])
 def test_tied_embeddings_stay_one_parameter_through_step_load_and_export(
     tiny_model, tmp_path, tied

@@ -13,6 +13,7 @@ from agentsdk.config import LoraConfig, PolicyConfig
 from agentsdk.engines.base import NamedTensors, Weights
 from agentsdk.errors import RunError
 from agentsdk.shards import write_shards
+from agentsdk.store.files import sync
 
 
 def export_policy(weights: Weights, policy: PolicyConfig, folder: Path) -> None:
@@ -22,14 +23,19 @@ def export_policy(weights: Weights, policy: PolicyConfig, folder: Path) -> None:
     """
     folder = folder.absolute()
     partial, previous = (folder.with_name(f".{folder.name}.{end}") for end in ("partial", "old"))
+    if previous.exists() and not folder.exists():  # a kill came between the two renames below
+        previous.rename(folder)
     _remove(partial)
     partial.mkdir(parents=True)
     try:
         _write(weights, policy, partial)
+        for path in [*partial.rglob("*"), partial]:
+            sync(path)
         if folder.exists():
             _remove(previous)
             folder.rename(previous)
         partial.rename(folder)
+        sync(folder.parent)
         _remove(previous)
     finally:
         _remove(partial)
@@ -94,5 +100,7 @@ def _write_adapter_config(source: str, lora: LoraConfig, names: list[str], folde
 
 
 def _remove(folder: Path) -> None:
-    if folder.exists():
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
         shutil.rmtree(folder)
