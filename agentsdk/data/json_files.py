@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from agentsdk.data.layout import KNOWN_COLUMNS, column_name
+from agentsdk.data.layout import KNOWN_COLUMNS, PROMPT_COLUMNS, column_name
 from agentsdk.data.text import read_lines
 from agentsdk.errors import DataError
 from agentsdk.limits import JSON_DOCUMENT, ROW, LimitError
@@ -30,12 +30,19 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 def read_json(path: Path) -> Iterator[tuple[str, Any]]:
     """An array of records, records one after another, or one object that wraps the array."""
-    records = _records(_joined(read_lines(path, JSON_DOCUMENT), path), path, 1)
+    text = _joined(read_lines(path, JSON_DOCUMENT), path)
+    records = _records(text, path, 1)
     first = list(itertools.islice(records, 2))
-    if len(first) == 1 and (lists := _wrapped_lists(first[0][1])):
+    is_one_object = len(first) == 1 and text.startswith("{", _after_space(text, 0))
+    if is_one_object and (lists := _wrapped_lists(first[0][1])):
         if len(lists) > 1:
             raise DataError(f"{path} has rows under {' and '.join(lists)}. Give each its own file.")
         [(key, rows)] = lists.items()
+        if any(column_name(name) in PROMPT_COLUMNS for name in first[0][1]):
+            raise DataError(
+                f"{path} may be one row, since it has a prompt, or the rows under {key}. "
+                "Save the rows as an array."
+            )
         first = [(f"{path}, {key}[{index}]", row) for index, row in enumerate(rows)]
     yield from itertools.chain(first, records)
 
@@ -51,9 +58,7 @@ def _joined(lines: Iterable[str], path: Path) -> str:
     return text.getvalue()
 
 
-def _wrapped_lists(record: Any) -> dict[str, list[Any]]:
-    if not isinstance(record, dict):
-        return {}
+def _wrapped_lists(record: dict[str, Any]) -> dict[str, list[Any]]:
     return {
         key: value
         for key, value in record.items()

@@ -139,17 +139,30 @@ def _sorted(mapping: Row, first: Any) -> Row:
 
 
 def _add_prompt(row: Row) -> None:
-    name = next((name for name in PROMPT_COLUMNS if name in row), None)
-    if name is None:
-        return
+    """Data for fine-tuning has the solution in `messages`, often beside the bare problem."""
+    prompts = []
+    for name in (name for name in PROMPT_COLUMNS if name in row):
+        prompts.append(_prompt(row, name))
+        if prompts[-1][-1]["role"] != "assistant":
+            row["raw_prompt"] = prompts[-1]
+            return
+    if prompts:
+        warn_once(
+            "The data has prompts that end with an assistant's message. The model will see it, "
+            "so remove it if it is the solution."
+        )
+        row["raw_prompt"] = prompts[0]
+
+
+def _prompt(row: Row, name: str) -> list[Row]:
+    """A copy of the column as messages. Where it holds messages, they are tidied in the row too."""
     prompt = _decoded(row[name], name, _MESSAGES)
     if isinstance(prompt, str):
-        row["raw_prompt"] = [{"role": "user", "content": prompt}]
-    elif isinstance(prompt, list) and prompt:
-        row[name] = [_message(message, name) for message in prompt]
-        row["raw_prompt"] = _plain(row[name])
-    else:
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, list) or not prompt:
         raise ValueError(f"{name} must be text or a list of messages, not {prompt!r:.40}")
+    row[name] = [_message(message, name) for message in prompt]
+    return [_plain(message) for message in row[name]]
 
 
 def _message(message: Any, column: str) -> Row:

@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -16,6 +17,7 @@ from agentsdk.data.layout import Row
 from agentsdk.data.parts import FieldsByAgent, Part, RecordPart, narrow_fields
 from agentsdk.data.tables import read_table
 from agentsdk.errors import DataError, did_you_mean
+from agentsdk.log import warn_once
 
 _READERS = {
     ".jsonl": read_json_lines,
@@ -94,6 +96,9 @@ def load_rows(source: Any) -> Rows:
 
 
 def _load_files(paths: list[Path]) -> Rows:
+    for path, count in Counter(path.resolve() for path in paths).items():
+        if count > 1:
+            warn_once(f"The data names {path} {count} times, so its rows come {count} times.")
     parts = [part for path in paths if (part := _read_file(path)).size]
     if not parts:
         raise DataError(f"There are no rows in {', '.join(map(str, paths)) or 'an empty list'}.")

@@ -182,3 +182,17 @@ def test_a_damaged_file_gives_rows_or_our_error(read, name, habit, start, length
         assert name in str(error)
     else:
         assert rows and all(isinstance(row, dict) for row in rows)
+
+
+def test_one_row_with_examples_is_not_taken_for_a_wrapper(read):
+    record = {"question": "Next?", "examples": RECORDS}
+    [row] = read("one.json", json.dumps([record]))
+    assert (row["question"], row["examples"]) == ("Next?", RECORDS)
+    with pytest.raises(DataError, match=r"may be one row.*or the rows under examples"):
+        read("one.json", json.dumps(record))
+
+
+def test_a_file_that_is_named_twice_is_pointed_out(tmp_path, caplog):
+    (tmp_path / "a.jsonl").write_text(json_lines())
+    assert list(load_rows([tmp_path / "a.jsonl", tmp_path / "*.jsonl"])) == ROWS * 2
+    assert "a.jsonl 2 times" in caplog.text

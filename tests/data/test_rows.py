@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from agentsdk.data import load_rows
 from agentsdk.data.layout import KNOWN_COLUMNS, make_row
 from agentsdk.errors import DataError
+from agentsdk.log import warn_once
 
 MESSAGES = [{"role": "user", "content": "1 + 1?"}]
 
@@ -185,3 +186,12 @@ def test_public_data_opens_as_it_is(shared, name, size, agent, answer):
     rows = load_rows(shared / "data" / name)
     assert len(rows) == size and rows[0]["answer"].endswith(answer)
     assert rows.fields_by_agent()[agent] >= {"raw_prompt", "answer"}
+
+
+def test_a_solution_in_the_messages_does_not_slip_into_the_prompt(caplog):
+    warn_once.cache_clear()
+    messages = [{"role": "user", "content": "2 + 3?"}, {"role": "assistant", "content": "5"}]
+    [row] = load_rows([{"problem": "2 + 3?", "messages": messages}])
+    assert (row["raw_prompt"], row["messages"]) == (messages[:1], messages)
+    [row] = load_rows([{"messages": messages}])
+    assert row["raw_prompt"] == messages and "end with an assistant's message" in caplog.text
