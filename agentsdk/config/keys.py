@@ -77,7 +77,9 @@ def parse_override(override: str) -> tuple[Key, Any]:
 def _value(text: str, key: Key, annotation: Any) -> Any:
     kind = _required(annotation)
     if key in _DATA_KEYS:
-        return _items(text) if text.startswith("[") and text.endswith("]") else text or None
+        if not text or _is_none(text):
+            return None
+        return _items(text) if text.startswith("[") and text.endswith("]") else text
     if kind is not annotation and (not text or (kind is not str and _is_none(text))):
         return None
     if typing.get_origin(kind) is tuple:

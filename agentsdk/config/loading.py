@@ -42,12 +42,16 @@ def load_config(
     for override in overrides:
         key, value = parse_override(override)
         _assign(table, key, _checked(value, key))
+    names_out = "out" in table
     table.setdefault("out", Path.cwd() / Config.model_fields["out"].default)
     table.setdefault("data", {})  # so that what is reported missing is data.train
     try:
-        return Config.model_validate(table)
+        config = Config.model_validate(table)
     except ValidationError as error:
         raise ConfigError(" ".join(map(_describe, error.errors()[:2]))) from error
+    if not names_out:  # each command has a default folder of its own
+        config.model_fields_set.remove("out")
+    return config
 
 
 def _read_file(path: Path) -> dict[str, Any]:

@@ -227,3 +227,12 @@ def test_a_valid_value_arrives_unchanged(text, number, rate):
     assert value_of("track.wandb", text) == text
     assert value_of("seed", number) == value_of("agent_options.n", number) == number
     assert value_of("optim.lr", rate) == rate
+
+
+def test_a_default_out_can_be_told_from_one_that_was_given():
+    assert "out" not in load_config(load_config(BASE)).model_fields_set
+    assert "out" in load_config(BASE, ["out=runs/default"]).model_fields_set
+
+
+def test_an_override_turns_evaluation_off():
+    assert load_config(BASE, ["data.eval=test.jsonl", "data.eval=none"]).data.eval is None
