@@ -201,6 +201,8 @@ def check_failures(rollouts: Sequence[Rollout], config: Config) -> None:
     """Stop the run if too many rollouts were left out; otherwise show the first failure, once."""
     failed = [rollout for rollout in rollouts if rollout.status in ("failed", "timeout")]
     left_out = [rollout for rollout in failed if not (rollout.rewards and rollout.samples)]
+    if all(rollout.status == "failed" for rollout in rollouts):
+        left_out = failed  # whatever `failure_reward` says, this is a bug and no lesson
     if len(left_out) > config.rollout.max_failure_rate * len(rollouts):
         raise RunError(
             f"{len(left_out)} of {len(rollouts)} rollouts failed, which is more than "

@@ -7,8 +7,9 @@ from agentsdk import Agent, register
 
 @register("single_turn_agent")
 class SingleTurnAgent(Agent):
-    """Answers the prompt once, and is graded."""
+    """Answers the prompt once, and is graded. A row's `tools` are shown, not run."""
 
     async def run(self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any) -> Any:
-        reply = await self.chat("assistant", raw_prompt).reply(sampling_params)
+        chat = self.chat("assistant", raw_prompt, tools=fields.get("tools") or ())
+        reply = await chat.reply(sampling_params)
         return None if reply.finish_reason == "context" else await self.grade(reply)

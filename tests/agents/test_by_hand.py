@@ -215,3 +215,9 @@ def test_the_planners_workers_are_its_siblings_and_share_its_reward():
         ("worker", 1),
     ]
     assert "left\nResult: two\n\nright\nResult: three" in text_of(rollout.samples[0])
+
+
+def test_the_default_agent_shows_the_tools_of_a_row():
+    tool = {"type": "function", "function": {"name": "look_up", "parameters": {"type": "object"}}}
+    (sample,) = run_agent("single_turn_agent", ROW | {"tools": [tool]}, "4").samples
+    assert '"name": "look_up"' in text_of(sample)

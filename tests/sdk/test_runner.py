@@ -50,6 +50,12 @@ def test_too_many_failures_stop_the_run_with_the_first_traceback():
         check_failures(rollouts[1:], config_of(rollout={"max_failure_rate": 0.1}))
 
 
+def test_a_reward_for_failures_does_not_hide_an_agent_that_always_crashes():
+    crashed = [r for r in eight_rollouts(failure_reward=-1) if r.status == "failed"]
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        check_failures(crashed, config_of())
+
+
 def test_an_engine_fault_fails_its_rollout_alone_and_is_not_held_against_the_policy():
     def script(prompt, request):
         return EngineError("bad ids", retryable=False) if repeat_of(request) == 1 else "4"

@@ -29,7 +29,7 @@ class TrainResult:
     metrics: list[Line]
     """Every line of the run, those from before a resume too."""
     model: Path
-    """The exported default policy, or the first trained one where the default is not."""
+    """The exported default policy, or the first that was trained where the default was not."""
     out: Path
 
 

@@ -105,8 +105,9 @@ class Team:
             trainer.version = versions[name]
 
     def export(self, out: Path) -> list[Path]:
+        """The folders, with those of policies that never took a step last."""
         folders = []
-        for name, trainer in self.trainers.items():
+        for name, trainer in sorted(self.trainers.items(), key=lambda item: not item[1].version):
             folder = out / "model" if name == DEFAULT_POLICY else out / "policies" / name
             policy = self._config.all_policies()[name]
             with writing(folder):
