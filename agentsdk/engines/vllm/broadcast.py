@@ -7,7 +7,7 @@ import uuid
 from typing import Any
 from urllib.parse import urlsplit
 
-from torch.distributed import TCPStore
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from agentsdk.engines.base import Weights
 from agentsdk.engines.vllm.launch import listen
@@ -39,8 +39,8 @@ class Broadcaster:
             calls = [_receive(m, label, sender, rank) for m, rank in zip(members, ranks)]  # noqa: B905
             tasks: list[asyncio.Future[Any]] = [sending, *map(asyncio.ensure_future, calls)]
             try:
-                await asyncio.gather(*tasks)
-                return sending.result()
+                sent: Sent = (await asyncio.gather(*tasks))[0]
+                return sent
             except ConfigError:
                 raise
             except Exception as error:

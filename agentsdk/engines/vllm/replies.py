@@ -42,7 +42,7 @@ def parse_generation(
     )
 
 
-def parse_json(body: bytes | str) -> Any:
+def parse_json(body: bytes) -> Any:
     """The value, if it is JSON within the limits on a server's reply."""
     try:
         SERVER_REPLY.check_size(len(body))
@@ -50,7 +50,8 @@ def parse_json(body: bytes | str) -> Any:
             value = orjson.loads(body)
         except orjson.JSONDecodeError:
             return SERVER_REPLY.parse_json(body)  # slower, but reads the NaN that Python writes
-        _check_depth(value)
+        if _may_be_deep(body):
+            SERVER_REPLY.check(value)
     except LimitError as error:
         raise EngineError(f"Refused: {error}.", retryable=False) from error
     except ValueError as error:
@@ -72,19 +73,9 @@ def excerpt(value: object) -> str:
     return repr(text[:500]) + ("…" if len(text) > 500 else "")
 
 
-def _check_depth(value: object) -> None:
-    """Several times cheaper than `Limit.check`, which also sizes each item."""
-    level: list[Any] = [[value]]
-    for _ in range(SERVER_REPLY.depth + 1):
-        level = [
-            item
-            for outer in level
-            for item in (outer.values() if type(outer) is dict else outer)
-            if type(item) is dict or type(item) is list
-        ]
-        if not level:
-            return
-    raise SERVER_REPLY.too_deep()
+def _may_be_deep(body: bytes) -> bool:
+    """Spares most replies a walk: each level needs a bracket that does not follow a sibling's."""
+    return body.count(b"[") + body.count(b"{") - body.count(b"},{") > SERVER_REPLY.depth
 
 
 def _choice_parts(body: object, index: int) -> list[dict[str, Any]]:

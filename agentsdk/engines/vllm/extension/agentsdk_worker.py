@@ -54,7 +54,7 @@ class Channel:
     def __init__(self, host: str, port: int, rank: int, size: int, device: torch.device) -> None:
         backend = dist.get_default_backend_for_device(device)
         module = importlib.import_module(_GROUP_MODULES.get(backend, "torch.distributed"))
-        store = dist.TCPStore(host, port, timeout=_TIMEOUT)
+        store = dist.TCPStore(host, port, timeout=_TIMEOUT)  # type: ignore[attr-defined]
         self._group = getattr(module, _GROUP_CLASSES[backend])(store, rank, size, _TIMEOUT)
         self._device = device
 
@@ -118,7 +118,7 @@ class Extension:
     def agentsdk_load_folder(self: Any, label: str, files: list[str]) -> str | None:
         """Says what is wrong with the files, if anything, before a weight is touched."""
         try:
-            shards = [safe_open(Path(file), "pt") for file in files]
+            shards: list[Any] = [safe_open(Path(file), "pt") for file in files]
         except (OSError, SafetensorError) as error:
             return str(error)
         _load(self, label, ((n, shard.get_tensor(n)) for shard in shards for n in shard.keys()))  # noqa: SIM118
