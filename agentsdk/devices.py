@@ -43,6 +43,10 @@ class Device:
         """Checkpoints and offloaded weights need collectives on the host too."""
         return ",".join(f"{d.type}:{d.collective_backend}" for d in dict.fromkeys([HOST, self]))
 
+    def ray_request(self, count: int) -> dict[str, object]:
+        """The options with which a Ray task asks for that many of these accelerators."""
+        return {"num_gpus": count} if self is _CUDA else {"resources": {self.ray_resource: count}}
+
     def index(self, assigned: str, environ: Mapping[str, str]) -> int:
         """Ray names a device by its id on the machine; torch wants its place among the visible."""
         listed = environ.get(self.visible_variable or "")

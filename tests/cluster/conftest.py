@@ -51,7 +51,7 @@ def quiet_ray():
 def cluster(quiet_ray):
     """Two nodes of one CPU each, so any two ranks span them. Gives the dashboard's URL.
 
-    The second node claims four NPUs, which Ray hands out though there is no such hardware.
+    One claims two GPUs and the other four NPUs, which Ray hands out with no such hardware.
     """
     import ray
     from ray.cluster_utils import Cluster
@@ -63,7 +63,7 @@ def cluster(quiet_ray):
 
     nodes, port = Cluster(), free_port()
     try:
-        add_node(include_dashboard=True, dashboard_port=port)
+        add_node(num_gpus=2, include_dashboard=True, dashboard_port=port)
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,5,6,7")
             add_node(resources={"NPU": 4})

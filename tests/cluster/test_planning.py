@@ -134,9 +134,12 @@ def test_a_local_ray_is_started_with_its_outside_calls_off(monkeypatch):
     monkeypatch.setattr(connection.ray, "init", init)
     monkeypatch.setattr(connection.ray, "is_initialized", lambda: False)
     monkeypatch.setattr(connection.ray, "shutdown", lambda: None)
-    before = dict(os.environ), signal.getsignal(signal.SIGTERM)
+    environment, handler = dict(os.environ), signal.getsignal(signal.SIGTERM)
     with connection.connect(cpus=1):
-        assert (dict(os.environ), signal.getsignal(signal.SIGTERM)) == before
+        assert signal.getsignal(signal.SIGTERM) is handler
+        changed = {name for name, _ in os.environ.items() ^ environment.items()}
+    assert changed == {"no_grpc_proxy"} and "127.0.0.1" in seen["no_grpc_proxy"]
+    assert os.environ.keys() == environment.keys()
     assert (seen["address"], seen["bootstrap"], seen["cluster"]) == ("local", True, False)
     assert seen["RAY_USAGE_STATS_ENABLED"] == seen["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     assert seen["RAY_USAGE_STATS_REPORT_URL"] == "disabled"

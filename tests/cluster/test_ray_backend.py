@@ -91,6 +91,15 @@ def test_npus_are_placed_by_their_ids_on_the_machine(monkeypatch):
     assert {60000, 61050} <= device.reserved_ports(environment)
 
 
+def test_ranks_and_a_server_share_gpus():
+    engine = {"command": "vllm", "tensor_parallel": 2}
+    config = config_of(trainer={"workers": 2, "device": "cuda"}, engine=engine)
+    with open_placement(config) as placement:
+        [server] = placement.layout.servers["default"]
+        assert placement.slots[server] == placement.rank_slots
+        assert [slot.id for slot in placement.rank_slots] == ["0", "1"]
+
+
 def test_what_the_cluster_lacks_or_has_lent_out_is_named(monkeypatch):
     def place(**trainer):
         return open_placement(config_of(trainer=trainer))

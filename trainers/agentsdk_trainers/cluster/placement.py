@@ -12,7 +12,7 @@ import ray
 
 from agentsdk.agent import Agent
 from agentsdk.config import Config, PolicyConfig
-from agentsdk.devices import HOST, cluster_device
+from agentsdk.devices import HOST, Device, cluster_device
 from agentsdk.engines.base import Engine
 from agentsdk.engines.vllm import Launcher
 from agentsdk.runner import Runner
@@ -49,14 +49,14 @@ class Placement:
         environment = worker_environment(config, device, os.environ)
         environment |= unproxied(*{node["NodeManagerAddress"] for node in nodes})
 
-        def reserve(resource: str, bundles: list[int], strategy: str) -> Reservation:
-            return stack.enter_context(Reservation(resource, bundles, strategy, environment))
+        def reserve(kind: Device, bundles: list[int], strategy: str) -> Reservation:
+            return stack.enter_context(Reservation(kind, bundles, strategy, environment))
 
         if layout.bundles:
-            self.devices = reserve(device.ray_resource, layout.bundles, "PACK")
-            self.slots = self.devices.slots(ask_for_ids=device.accelerator)
+            self.devices = reserve(device, layout.bundles, "PACK")
+            self.slots = self.devices.slots()
         if layout.rollout_workers:
-            self._cpus = reserve(HOST.ray_resource, [1] * layout.rollout_workers, "SPREAD")
+            self._cpus = reserve(HOST, [1] * layout.rollout_workers, "SPREAD")
 
     @property
     def rank_slots(self) -> list[Slot]:

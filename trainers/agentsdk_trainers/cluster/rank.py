@@ -1,5 +1,6 @@
 """The actor that is one trainer rank."""
 
+import copy
 import os
 import random
 import socket
@@ -68,7 +69,8 @@ class Rank:
         return self._backend.data_rank, self._backend.shares_prefixes
 
     def call(self, method: str, *args: object, **options: object) -> Any:
-        result = getattr(self._backend, method)(*args, **options)
+        # Arrays in the object store are read-only, which a tensor cannot be.
+        result = getattr(self._backend, method)(*copy.deepcopy(args), **options)
         self._free_cache()
         return result
 

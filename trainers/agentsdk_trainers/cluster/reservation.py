@@ -7,6 +7,7 @@ from typing import Any, Self
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from agentsdk.devices import Device
 from agentsdk.errors import ConfigError
 
 # Long enough for a run that has just ended to let go of its devices.
@@ -27,17 +28,18 @@ class Reservation:
     """The group holds the devices and its actors ask Ray for none, so any number can share one."""
 
     def __init__(
-        self, resource: str, bundles: Sequence[int], strategy: str, environment: Mapping[str, str]
+        self, device: Device, bundles: Sequence[int], strategy: str, environment: Mapping[str, str]
     ) -> None:
-        self._resource, self._bundles, self._environment = resource, bundles, dict(environment)
-        self._group = ray.util.placement_group([{resource: size} for size in bundles], strategy)
+        self._device, self._bundles, self._environment = device, bundles, dict(environment)
+        resources = [{device.ray_resource: size} for size in bundles]
+        self._group = ray.util.placement_group(resources, strategy)
 
     def __enter__(self) -> Self:
         if not self._group.wait(_WAIT_SECONDS):
             self.__exit__()
             raise ConfigError(
-                f"The run needs {sum(self._bundles)} {self._resource}, and other jobs hold too "
-                "much of what the Ray cluster has. `ray job list` shows them."
+                f"The run needs {sum(self._bundles)} {self._device.ray_resource}, and other jobs "
+                "hold too much of what the Ray cluster has. `ray job list` shows them."
             )
         return self
 
@@ -45,10 +47,10 @@ class Reservation:
         """Ends the actors too."""
         ray.util.remove_placement_group(self._group)
 
-    def slots(self, ask_for_ids: bool) -> list[list[Slot]]:
+    def slots(self) -> list[list[Slot]]:
         """The devices of each bundle. Ray gives ids to accelerators alone."""
         nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
-        ids = self._ids() if ask_for_ids else [[""] * size for size in self._bundles]
+        ids = self._ids() if self._device.accelerator else [[""] * size for size in self._bundles]
         return [
             sorted(Slot(nodes[bundle], len(id), id, bundle) for id in of_bundle)
             for bundle, of_bundle in enumerate(ids)
@@ -59,13 +61,10 @@ class Reservation:
         return remote.remote(*args)
 
     def _ids(self) -> list[list[str]]:
-        resource = self._resource
+        resource, request = self._device.ray_resource, self._device.ray_request
 
         def assigned() -> list[str]:  # local, so that its worker imports nothing of ours
             return list(ray.get_runtime_context().get_accelerator_ids()[resource])
-
-        def request(size: int) -> dict[str, object]:
-            return {"num_gpus": size} if resource == "GPU" else {"resources": {resource: size}}
 
         calls = [
             ray.remote(assigned).options(**self._options(bundle), **request(size)).remote()
