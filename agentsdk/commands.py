@@ -83,6 +83,8 @@ async def _run_once(
     rows = load_rows(getattr(config.data, key))
     check_agents(config, rows, agent)
     config = config.model_copy(update={"out": _own_folder(config, kind)})
+    if config.rollout.workers:
+        logger.warning("rollout.workers is for training: here the agents run in this process.")
     fingerprints = {f"data.{key}": rows.fingerprint}
     if agent:  # the config does not name it
         fingerprints["agent"] = agent.__qualname__
