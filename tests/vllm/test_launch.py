@@ -92,6 +92,21 @@ def test_no_process_outlives_the_run(program, tmp_path, number):
     assert_all_end(tmp_path / "pids")
 
 
+def test_no_process_outlives_an_actor_whose_children_are_killed_first(program, tmp_path):
+    command = [sys.executable, "-c", RUN, program(NEVER_READY), tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
+        try:
+            run.stdout.readline()
+            eventually((tmp_path / "pids").exists)
+            children = psutil.Process(run.pid).children()
+            eventually(lambda: all(child.children() for child in children))
+            for child in children:
+                child.kill()
+        finally:
+            run.kill()
+    assert_all_end(tmp_path / "pids")
+
+
 class Started:
     """A launcher, and the one server that it starts."""
 

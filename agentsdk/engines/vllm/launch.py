@@ -85,9 +85,10 @@ class ServerProcess:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        # This shell waits for its input to close, which even our SIGKILL brings about.
+        # This shell waits for its input to close, which even our SIGKILL brings about. It waits
+        # in a subshell, since Ray kills the direct children of an actor that it ends.
         self._reaper = subprocess.Popen(
-            ["/bin/sh", "-c", f"read _; kill -s KILL -- -{self._process.pid}"],
+            ["/bin/sh", "-c", f"(read _; kill -s KILL -- -{self._process.pid}); :"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
