@@ -43,6 +43,13 @@ class Device:
         """Checkpoints and offloaded weights need collectives on the host too."""
         return ",".join(f"{d.type}:{d.collective_backend}" for d in dict.fromkeys([HOST, self]))
 
+    def free_cache(self) -> None:
+        """Hand back the memory that torch keeps for reuse: another process may need it next."""
+        import torch
+
+        if self.accelerator:
+            torch.get_device_module(self.type).empty_cache()
+
     def ray_request(self, count: int) -> dict[str, object]:
         """The options with which a Ray task asks for that many of these accelerators."""
         return {"num_gpus": count} if self is _CUDA else {"resources": {self.ray_resource: count}}

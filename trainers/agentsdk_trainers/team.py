@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from agentsdk.config import DEFAULT_POLICY, Config, PolicyConfig
+from agentsdk.devices import find_device
 from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine
 from agentsdk.engines.vllm import VllmEngine, uses_vllm
@@ -79,6 +80,8 @@ class Team:
         metrics: dict[str, float] = {}
         for name, trainer in self.trainers.items():
             metrics |= _prefixed(name, trainer.update_policy(rollouts, step))
+        if self._config.trainer.backend == "local":
+            find_device(self._config.trainer.device).free_cache()  # before a server wakes there
         if not any(self.versions.values()):
             warn_once(
                 "Nothing has been trained yet. That takes a group whose rewards differ, so also "

@@ -66,12 +66,13 @@ class Rank:
             from agentsdk_trainers.backends.fsdp import FsdpBackend
 
             self._backend = FsdpBackend(self._config, policies)
+        self._device.free_cache()
         return self._backend.data_rank, self._backend.shares_prefixes
 
     def call(self, method: str, *args: object, **options: object) -> Any:
         # Arrays in the object store are read-only, which a tensor cannot be.
         result = getattr(self._backend, method)(*copy.deepcopy(args), **options)
-        self._free_cache()
+        self._device.free_cache()
         return result
 
     def open_weights(self, policy: str) -> None:
@@ -93,12 +94,7 @@ class Rank:
         """Gathering is collective, so every rank goes on to the last tensor."""
         for _ in self._stream:
             pass
-        self._free_cache()
-
-    def _free_cache(self) -> None:
-        """A server, or another base's rank, may need this device's memory next."""
-        if self._device.accelerator:
-            torch.get_device_module(self._device.type).empty_cache()
+        self._device.free_cache()
 
 
 def _listen(host: str, reserved: set[int]) -> socket.socket:
