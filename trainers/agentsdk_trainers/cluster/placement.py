@@ -102,9 +102,13 @@ class Placement:
         self, policies: Mapping[str, PolicyConfig], bundles: list[int]
     ) -> AbstractContextManager[list[RemoteServer]]:
         code, here = DriverCode.collect(), ray.get_runtime_context().get_node_id()
+        # A broadcast meets at the address by which the driver reaches the servers, and rank 0
+        # must reach that too.
+        broadcasts = next(iter(policies.values())).engine.weight_transfer == "broadcast"
+        loopback = not broadcasts or self.rank_slots[0].node == here
         hosts = []
         for bundle in bundles:
             slots = self.slots[bundle]
-            ids, local = [slot.id for slot in slots], slots[0].node == here
+            ids, local = [slot.id for slot in slots], loopback and slots[0].node == here
             hosts.append(self.devices.start(ServerHost, bundle, code, self._config, ids, local))
         return serving(hosts, policies)
