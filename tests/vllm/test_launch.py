@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import psutil
@@ -13,8 +14,8 @@ from pydantic import ValidationError
 from agentsdk.config import EngineConfig
 from agentsdk.devices import HOST, Device
 from agentsdk.engines.vllm import VllmEngine, launch, uses_vllm
-from agentsdk.errors import ConfigError, RunError
-from tests.vllm.fake import FakeVllm, engine_for, sample, serving, shifted
+from agentsdk.errors import ConfigError, EngineError, RunError
+from tests.vllm.fake import FakeVllm, engine_for, sample, serving, shifted, until
 
 pytestmark = pytest.mark.anyio
 
@@ -138,6 +139,17 @@ async def test_a_started_server_sleeps_only_on_shared_devices(configure, share):
             assert ("/wake_up" in server.calls) == share
             assert await sample(engine) == [(1, 1)]
     assert not started.alive
+
+
+async def test_a_server_that_was_left_out_asleep_is_woken_when_it_comes_back(configure):
+    config = configure([])
+    async with serving(FakeVllm(), FakeVllm()) as servers:
+        started = nullcontext([Started(server) for server in servers])
+        async with VllmEngine(config, config.bases()[0], launcher=lambda: started) as engine:
+            async with engine.asleep():
+                await engine._pool._leave(engine._pool.members[0], EngineError("too slow"))
+            await until(lambda: len(engine._pool.up) == 2)
+    assert [server.calls.count("/wake_up") for server in servers] == [1, 1]
 
 
 async def test_the_run_stops_with_the_log_when_its_last_server_exits(configure):

@@ -53,6 +53,7 @@ class VllmEngine(Engine):
         self._model = next(iter(policies.values())).model
         self._launcher = launcher or partial(launch_here, config, policies)
         self._modes: dict[str, probes.LogprobsMode] = {}
+        self._sleeping: set[Member] = set()
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -114,9 +115,15 @@ class VllmEngine(Engine):
             yield
             return
         async with self._pool.closed():
+            self._sleeping.update(self._pool.answering)
             await self._pool.each(lambda member: member.post("/sleep?level=1"))
             yield
-            await self._pool.each(lambda member: member.post("/wake_up"))
+            await self._pool.each(self._wake)
+
+    async def _wake(self, member: Member) -> None:
+        if member in self._sleeping:
+            await member.post("/wake_up")
+            self._sleeping.remove(member)
 
     async def _complete(self, request: Request, member: Member) -> Generation:
         sampling = _fitted(request, member)
@@ -153,6 +160,7 @@ class VllmEngine(Engine):
         if member.up and await self._updates.still_held(member):
             return
         member.up = False
+        await self._wake(member)  # it may have been left out while it slept
         await member.identify()
         check_context(self._policies, member)
         member.answers, member.problem = True, "it waits for the next broadcast of the weights."
