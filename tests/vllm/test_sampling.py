@@ -8,7 +8,9 @@ import pytest
 from agentsdk import Agent
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Request
+from agentsdk.engines.vllm.engine import _may_serve
 from agentsdk.engines.vllm.probes import load_tokenizer
+from agentsdk.engines.vllm.server import ModelCard
 from agentsdk.errors import ConfigError, EngineError, RunError
 from agentsdk.limits import SERVER_REPLY
 from agentsdk.runner import Draw, Runner
@@ -94,6 +96,15 @@ async def test_the_servers_context_is_respected(configure):
             assert len((await engine.generate(request(max_tokens=9999))).token_ids) == 2048 - 3
         with pytest.raises(ConfigError, match="takes 2048 tokens"):
             await engine_for(configure(servers, context_length=4096)).__aenter__()
+
+
+def test_the_exports_of_two_runs_are_told_apart(tmp_path):
+    ours, theirs = (tmp_path / run / "model" for run in "ab")
+    for folder in (ours, theirs):
+        folder.mkdir(parents=True)
+    card = ModelCard(id=str(theirs), root=str(theirs))
+    assert _may_serve(card, str(theirs)) and not _may_serve(card, str(ours))
+    assert _may_serve(ModelCard(id="x", root="/elsewhere/Qwen3-4B"), "Qwen/Qwen3-4B")
 
 
 async def test_no_server_is_an_error_that_names_the_address(configure):

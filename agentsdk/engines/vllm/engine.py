@@ -2,12 +2,13 @@
 
 import asyncio
 import math
+import os
 import resource
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import PurePath
+from pathlib import Path
 from typing import Self
 
 import anyio
@@ -18,7 +19,7 @@ from agentsdk.engines.vllm import probes
 from agentsdk.engines.vllm.launch import Launcher, engine_of, launch_here
 from agentsdk.engines.vllm.pool import Member, Pool
 from agentsdk.engines.vllm.requirements import check_context, check_trainable
-from agentsdk.engines.vllm.server import ServerError
+from agentsdk.engines.vllm.server import ModelCard, ServerError
 from agentsdk.engines.vllm.updates import Updates
 from agentsdk.errors import EngineError, RunError
 from agentsdk.log import logger, warn_once
@@ -167,8 +168,7 @@ class VllmEngine(Engine):
         if await self._updates.catch_up(member):
             self._modes[member.url] = await probes.measure_mode(member)
             member.up = True
-            names = {PurePath(name).name for name in (member.card.id, member.card.root) if name}
-            if PurePath(self._model).name not in names:
+            if not _may_serve(member.card, self._model):
                 warn_once(f"{member.url} serves {member.card.id}. Is that {self._model}?")
 
     async def _wait_for_start(self) -> None:
@@ -192,6 +192,13 @@ class VllmEngine(Engine):
                     await self._updates.unload_adapters(member)
                 await member.disconnect()
             self._updates.close()
+
+
+def _may_serve(card: ModelCard, model: str) -> bool:
+    """By name, unless both are folders of this machine: every run exports to one named `model`."""
+    if card.root and os.access(card.root, os.R_OK) and Path(model).is_dir():
+        return Path(card.root).samefile(model)
+    return Path(model).name in {Path(name).name for name in (card.id, card.root) if name}
 
 
 def _fitted(request: Request, member: Member) -> Sampling:
