@@ -5,10 +5,12 @@ import contextvars
 import ctypes
 import functools
 import inspect
+import os
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import anyio
@@ -88,16 +90,8 @@ async def in_thread(function: Callable[..., T], *args: Any, interrupt: bool = Fa
     """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-
-    def work() -> None:
-        try:
-            future.set_result(function(*args))
-        except StopIteration as error:  # an asyncio future cannot carry this one
-            future.set_exception(RuntimeError(f"{function!r} raised {error!r}"))
-        except BaseException as error:
-            future.set_exception(error)
-
-    thread = threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True)
+    work = (_resolve, future, function, args)
+    thread = threading.Thread(target=contextvars.copy_context().run, args=work, daemon=True)
     thread.start()
     try:
         return await asyncio.wrap_future(future)
@@ -106,6 +100,40 @@ async def in_thread(function: Callable[..., T], *args: Any, interrupt: bool = Fa
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
                 ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit)
             )
+
+
+async def in_model_thread(function: Callable[..., T], *args: Any) -> T:
+    """Run blocking code in the one thread that a trainer and the engine on its model take turns on.
+
+    Every thread that runs torch gets an OpenMP team and a heap of its own. With a thread each, a
+    step on a CPU takes about a sixth more time and a quarter more memory.
+    """
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    _model_queue(os.getpid()).put((future, function, args))
+    return await asyncio.wrap_future(future)
+
+
+@functools.cache
+def _model_queue(process: int) -> "SimpleQueue[Any]":
+    """By process, since a forked child has none of its parent's threads."""
+    queue: SimpleQueue[Any] = SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            _resolve(*queue.get())
+
+    threading.Thread(target=serve, name="agentsdk-model", daemon=True).start()
+    return queue
+
+
+def _resolve(future: "Future[T]", function: Callable[..., T], args: tuple[Any, ...]) -> None:
+    try:
+        future.set_result(function(*args))
+    except StopIteration as error:  # an asyncio future cannot carry this one
+        future.set_exception(RuntimeError(f"{function!r} raised {error!r}"))
+    except BaseException as error:
+        future.set_exception(error)
 
 
 async def call_off_loop(function: Callable[[], Any], *, is_async: bool) -> Any:

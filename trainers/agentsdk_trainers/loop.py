@@ -28,7 +28,7 @@ from agentsdk.log import logger
 from agentsdk.records import Rollout
 from agentsdk.runner import Runner, check_failures, check_roles
 from agentsdk.store import Checkpoint, RunFolder
-from agentsdk.threads import in_thread
+from agentsdk.threads import in_model_thread, in_thread
 from agentsdk_trainers.advantages import assign_advantages
 from agentsdk_trainers.checkpoints import Progress, check_references, identify_references
 from agentsdk_trainers.sampler import Position, Sampler
@@ -122,7 +122,7 @@ class Loop:
         self._unsaved = False
         with anyio.CancelScope(shield=True):
             with _timed(line, "time/train"):
-                line |= await in_thread(self._team.train, trained, step)
+                line |= await in_model_thread(self._team.train, trained, step)
             with _timed(line, "time/store"):
                 await in_thread(self._folder.write_rollouts, step, rollouts)
         self._progress = replace(

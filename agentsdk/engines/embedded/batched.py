@@ -2,7 +2,9 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -29,6 +31,8 @@ STEP_LOGITS = 256
 """Rows of logits a step."""
 TILE = 16
 """Rows of every pass in deterministic mode."""
+FEW_ROWS = 24
+"""Up to here a host multiplies faster with the weights on the left: twice as fast at 4 rows."""
 
 
 @dataclass
@@ -72,6 +76,11 @@ class BatchedDecoder(Decoder):
         """The attention layers that the last pass went through."""
         self._tree = PrefixTree(capacity)
         self._paths: dict[Job, Path] = {}
+        self._linears = [
+            layer
+            for layer in model.modules()
+            if type(layer) is nn.Linear and "forward" not in vars(layer)
+        ]
 
     def step(self, jobs: list[Job]) -> Iterator[Logits]:
         for policy, batch in self._schedule(deque(jobs)).items():
@@ -118,10 +127,13 @@ class BatchedDecoder(Decoder):
         return self._paths[job]
 
     def _run(self, policy: str, batch: Batch) -> Iterator[Logits]:
+        on_host = self.device.type == HOST.type
         # An accelerator does far more pairs than a host in the time that one call takes.
-        call_cost = 2_000 if self.device.type == HOST.type else 2_000_000
+        call_cost = 2_000 if on_host else 2_000_000
         blocks = plan_blocks(batch.runs, call_cost, self.device)
-        logits = self._pass(policy, batch.token_ids, batch.runs, blocks, list(batch.jobs))
+        few = on_host and self.dtype == torch.float32 and len(batch.token_ids) <= FEW_ROWS
+        with _weights_first(self._linears if few else []):
+            logits = self._pass(policy, batch.token_ids, batch.runs, blocks, list(batch.jobs))
         yield Logits(logits, list(batch.jobs.values()))
 
     def _pass(
@@ -165,3 +177,20 @@ class TiledDecoder(BatchedDecoder):
             jobs = [batch.jobs.get(first + row, []) for row in range(TILE)]
             keep = list(range(TILE)) if any(jobs) else []
             yield Logits(self._pass(policy, token_ids, runs, blocks, keep), jobs[: len(keep)])
+
+
+@contextmanager
+def _weights_first(layers: list[nn.Linear]) -> Iterator[None]:
+    for layer in layers:
+        vars(layer)["forward"] = partial(_transposed_linear, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
+def _transposed_linear(layer: nn.Linear, states: Tensor) -> Tensor:
+    rows = (layer.weight @ states.reshape(-1, layer.in_features).T).T.contiguous()
+    output = rows.view(*states.shape[:-1], layer.out_features)
+    return output if layer.bias is None else output.add_(layer.bias)

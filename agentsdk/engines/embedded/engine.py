@@ -21,7 +21,7 @@ from agentsdk.engines.embedded.sampling import sample
 from agentsdk.engines.embedded.weights import copy_weights
 from agentsdk.errors import EngineError, RunError
 from agentsdk.models import load_model, named_weights
-from agentsdk.threads import in_thread
+from agentsdk.threads import in_model_thread, in_thread
 
 T = TypeVar("T")
 Ending = Literal["stop", "length", "abort"]
@@ -218,8 +218,10 @@ class EmbeddedEngine(Engine):
         if self._stopped:
             raise self._stopped
 
-    def _off_loop(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-        return asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
+    async def _off_loop(self, function: Callable[..., T], *args: Any) -> T:
+        if self._shared is not None:
+            return await in_model_thread(function, *args)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *args)
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
