@@ -125,7 +125,10 @@ def _own_folder(config: Config, kind: str) -> Path:
 async def _open_runner(
     stack: AsyncExitStack, config: Config, agent: type[Agent] | None, folder: "RunFolder"
 ) -> Runner:
-    bases = [(policies, open_engine(config, policies)) for policies in config.bases()]
+    # Nothing is trained here, and an adapter that has not been trained changes nothing.
+    frozen = {"frozen": True, "lora": None}
+    loaded = [{k: p.model_copy(update=frozen) for k, p in base.items()} for base in config.bases()]
+    bases = [(policies, open_engine(config, policies)) for policies in loaded]
     engines: dict[str, Engine] = {name: engine for base, engine in bases for name in base}
     runner = Runner(config, engines, agent=agent, started=folder.started)
     for name, policy in runner.policies.items():

@@ -84,7 +84,7 @@ class Engine(ABC):
 
     async def verify(self, policy: str, score: Scorer) -> None:
         """Raise `RunError` if this engine's model is not the trainer's."""
-        return None
+        return
 
     def gives_logprobs(self, sampling: Sampling) -> bool:
         """False where these settings make every logprob unknown, by design and not by fault."""

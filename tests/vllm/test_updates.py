@@ -4,6 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from agentsdk import evaluate
+from agentsdk.config import DataConfig
 from agentsdk.engines.vllm.extension.agentsdk_worker import Extension, checksum
 from agentsdk.engines.vllm.sending import WriteModel
 from agentsdk.engines.vllm.updates import wrong_blocks
@@ -131,6 +133,16 @@ async def test_another_runs_weights_are_overwritten_and_that_run_stops(configure
         assert "another run's weights" in caplog.text
         with pytest.raises(RunError, match="Another run has changed"):
             await earlier.update_weights("default", shifted(6), 6)
+
+
+async def test_an_evaluation_leaves_a_server_in_training_alone(configure):
+    async with serving(FakeVllm()) as servers, engine_for(configure(servers)) as training:
+        await training.update_weights("default", shifted(5), 5)
+        data = DataConfig(train=[{"question": "1+1?", "answer": "2"}])
+        config = configure(servers).model_copy(update={"data": data})
+        with pytest.raises(RunError, match="holds weights from a training run"):
+            await asyncio.to_thread(evaluate, config)
+        assert await sample(training) == [(5, 5)]
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,8 @@ def _declared_obstacle(model: PackModel, context_length: int | None) -> str | No
 @torch.no_grad()
 def _measured_obstacle(model: PackModel) -> str | None:
     config = model.model.config.get_text_config()
-    pack, logprobs = _probe(config.vocab_size), {}
+    # FlexAttention takes over only in packs of some hundred nodes, and it must be tried too.
+    pack, logprobs = _probe(config.vocab_size, 64 if model.device.flex_attention else 5), {}
     for as_tree in (False, True):
         model.as_tree = as_tree
         with model.running():
@@ -56,12 +57,12 @@ def _measured_obstacle(model: PackModel) -> str | None:
     return None
 
 
-def _probe(vocabulary: int) -> Pack:
+def _probe(vocabulary: int, length: int) -> Pack:
     """Two roots with three branches each."""
     rng = np.random.default_rng(0)
     samples = []
     for prompt in rng.integers(vocabulary, size=(2, 3)).tolist():
-        for reply in rng.integers(vocabulary, size=(3, 5)).tolist():
-            mask, turn = [0] * 3 + [1] * 5, Turn(3, 8, 1.0, "length")
+        for reply in rng.integers(vocabulary, size=(3, length)).tolist():
+            mask, turn = [0] * 3 + [1] * length, Turn(3, 3 + length, 1.0, "length")
             samples.append(Sample("", "", "", "", prompt + reply, mask, [], [], [turn]))
-    return build_packs(samples, {}, budget=64)[0]
+    return build_packs(samples, {}, budget=1024)[0]

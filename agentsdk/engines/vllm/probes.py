@@ -5,13 +5,14 @@ import statistics
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
 from pydantic import BaseModel
 
 from agentsdk.config import Sampling, TrainerConfig
 from agentsdk.devices import HOST
 from agentsdk.engines.base import Generation, Scorer
 from agentsdk.engines.vllm.server import Server, WorkerState, retrying
-from agentsdk.errors import RunError
+from agentsdk.errors import EngineError, RunError
 from agentsdk.threads import in_thread
 
 _COLDEST = 0.01  # vLLM raises a lower temperature to this
@@ -19,6 +20,7 @@ _MODE_PROMPTS = ([17, 93, 41], [88, 5, 60, 23], [71])
 _UNSURE = -0.1
 _TEXT = "The 3 old clocks of Zürich struck 12, and the keeper, who had counted 47 years, said"
 _PROBE_TOKENS = 16
+_PROBE_SECONDS = 300
 _TOLERANCE = 2e-3
 _HALF_TOLERANCE = 0.1
 
@@ -113,4 +115,6 @@ async def check_logprobs(
 
 
 async def _sample(server: Server, model: str, prompt: list[int], sampling: Sampling) -> Generation:
-    return await retrying(lambda: server.complete(model, prompt, sampling, seed=0), tries=7)
+    with anyio.move_on_after(_PROBE_SECONDS):
+        return await retrying(lambda: server.complete(model, prompt, sampling, seed=0), tries=7)
+    raise EngineError(f"{server.url} gave no reply in {_PROBE_SECONDS} s. Is it paused or asleep?")

@@ -216,6 +216,8 @@ async def _read(response: aiohttp.ClientResponse) -> bytes:
 
 
 def _refusal(address: str, status: int, body: bytes) -> EngineError:
+    if key := os.environ.get("VLLM_API_KEY"):  # a proxy may echo the request's headers
+        body = body.replace(key.encode(), b"[key]")
     message = f"{address} answered {status}: {excerpt(body)}"
     if status == 401:
         message += ". Put the server's key in VLLM_API_KEY."

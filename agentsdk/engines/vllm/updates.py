@@ -95,6 +95,11 @@ class Updates:
         if any(not update.sent.files and update.label != state.label for update in updates):
             return False
         left_over = state.changed and all(update.adapter for update in updates)
+        if left_over and not any(policy.trained for policy in self._policies.values()):
+            raise RunError(
+                f"{server.url} holds weights from a training run, which may still be going. "
+                "Use another server, or start this one again with the model that you mean."
+            )
         if left_over or updates:
             await server.pause()
         if left_over:
