@@ -88,13 +88,13 @@ class Template:
     @functools.cached_property
     def _handles_tools(self) -> bool:
         """Whether it lists tools, shows results, and writes a call in a form that can be read."""
-        called = [_EXCHANGE[0], {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+        calling: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
         result = {"role": "tool", "content": _STAND_IN, "name": "f", "tool_call_id": "0"}
         header = self._render(_EXCHANGE, None, prompt=False).partition(_STAND_IN)[0]
         try:
             listed = _STAND_IN in self._render(_EXCHANGE[:1], _TOOLS)
             shown = _STAND_IN in self._after_stand_in([result])
-            written = self._render(called, None, prompt=False).removeprefix(header)
+            written = self._render([_EXCHANGE[0], calling], None, prompt=False).removeprefix(header)
         except ConfigError:  # a template may refuse what it does not support, or ignore it
             return False
         calls = [(call.name, call.arguments) for call in read_calls(written, _TOOLS)[1]]

@@ -32,8 +32,11 @@ def choose_decoder(model: nn.Module, dtype: torch.dtype, settings: EngineConfig)
 
     kind = TiledDecoder if settings.deterministic else BatchedDecoder
     batched = kind(model, dtype, _SLOTS)
+    checks: list[Callable[[BatchedDecoder], None]]
     checks = [_has_plain_layers, matches, _showed_its_windows]
-    fault = _first_fault(batched, [*checks, _is_invariant] if settings.deterministic else checks)
+    if settings.deterministic:
+        checks.append(_is_invariant)
+    fault = _first_fault(batched, checks)
     if fault is None:
         return kind(model, dtype, int(settings.cache_gb * 2**30) // batched.pool.slot_bytes)
 
@@ -95,6 +98,7 @@ def _last_logits(decoder: Decoder, token_ids: list[int], neighbour: int) -> Tens
     jobs = [*others, job] if isinstance(decoder, BatchedDecoder) else [job]
     list(decoder.step(jobs))
     job.token_ids.append(token_ids[-1])
+    logits: Tensor
     [logits] = (
         row for step in decoder.step(jobs) for row, ones in zip(*step, strict=True) if job in ones
     )

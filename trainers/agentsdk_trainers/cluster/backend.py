@@ -43,7 +43,7 @@ class RayBackend:
         self, policy: str, packs: Sequence[Pack], *, reference: bool = False, entropy: bool = False
     ) -> list[Scores]:
         shares, results = self._run("score", policy, packs, reference=reference, entropy=entropy)
-        scores = {}
+        scores: dict[int | None, Scores] = {}
         for data_rank, of_share in zip(self._data_ranks, results, strict=True):
             scores.update(zip(shares[data_rank], of_share, strict=True))
         return [scores[place] for place in range(len(packs))]

@@ -13,6 +13,7 @@ import ray
 import safetensors.torch
 import torch
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from agentsdk.config import Config, PolicyConfig
 from agentsdk.devices import HOST, find_device
@@ -36,7 +37,7 @@ class Rank:
         host = ray.util.get_node_ip_address()
         listener = _listen(host, self._device.reserved_ports(os.environ))
         port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
+        self._store = TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return host, port
@@ -49,7 +50,7 @@ class Rank:
             torch.get_device_module(device.type).set_device(index)
         dist.init_process_group(
             device.process_group_backend,
-            store=dist.TCPStore(*address),
+            store=TCPStore(*address),
             rank=self._rank,
             world_size=self._config.trainer.workers,
             timeout=_COLLECTIVE_TIMEOUT,

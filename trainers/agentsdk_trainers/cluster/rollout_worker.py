@@ -61,9 +61,9 @@ class RolloutWorker:
         self._engine = DriverEngine()
 
     async def open(self, config: Config, definitions: bytes, started: datetime) -> None:
-        agent, *items = pickle.loads(definitions)
-        for registry, of_kind in zip((AGENTS, REWARDS), items, strict=True):
-            registry._items.update(of_kind)
+        agent, agents, rewards = pickle.loads(definitions)
+        AGENTS._items.update(agents)
+        REWARDS._items.update(rewards)
         engines = dict.fromkeys(config.all_policies(), self._engine)
         self._runner = await Runner(config, engines, agent=agent, started=started).__aenter__()
 
