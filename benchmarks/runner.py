@@ -181,7 +181,7 @@ def report(name, seconds, other_name, other):
 
 
 def peak_gigabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
 
 
 async def measure(options, model, url, hold):

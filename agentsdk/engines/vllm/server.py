@@ -92,7 +92,9 @@ class Server:
             "stop": sampling.stop,
             "stop_token_ids": sampling.stop_token_ids,
         }
-        body = await self._fetch("POST", "/v1/completions", orjson.dumps(request))
+        # Copied, because orjson's buffer is 40 times its content and would be held until the reply.
+        data = bytes(memoryview(orjson.dumps(request)))
+        body = await self._fetch("POST", "/v1/completions", data)
         return parse_generation(body, version=version, prompt=token_ids)
 
     async def identify(self) -> None:
