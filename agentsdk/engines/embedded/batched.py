@@ -2,9 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 import torch
@@ -23,6 +21,7 @@ from agentsdk.engines.embedded.attention import (
     plan_blocks,
 )
 from agentsdk.engines.embedded.decoder import Decoder, Job, Logits
+from agentsdk.engines.embedded.few_rows import FEW_ROWS, multiplying_few_rows
 from agentsdk.engines.embedded.tree import Path, PrefixTree
 
 STEP_TOKENS = 2048
@@ -31,8 +30,6 @@ STEP_LOGITS = 256
 """Rows of logits a step."""
 TILE = 16
 """Rows of every pass in deterministic mode."""
-FEW_ROWS = 24
-"""Up to here a host multiplies faster with the weights on the left: twice as fast at 4 rows."""
 
 
 @dataclass
@@ -132,7 +129,7 @@ class BatchedDecoder(Decoder):
         call_cost = 2_000 if on_host else 2_000_000
         blocks = plan_blocks(batch.runs, call_cost, self.device)
         few = on_host and self.dtype == torch.float32 and len(batch.token_ids) <= FEW_ROWS
-        with _weights_first(self._linears if few else []):
+        with multiplying_few_rows(self._linears if few else []):
             logits = self._pass(policy, batch.token_ids, batch.runs, blocks, list(batch.jobs))
         yield Logits(logits, list(batch.jobs.values()))
 
@@ -177,20 +174,3 @@ class TiledDecoder(BatchedDecoder):
             jobs = [batch.jobs.get(first + row, []) for row in range(TILE)]
             keep = list(range(TILE)) if any(jobs) else []
             yield Logits(self._pass(policy, token_ids, runs, blocks, keep), jobs[: len(keep)])
-
-
-@contextmanager
-def _weights_first(layers: list[nn.Linear]) -> Iterator[None]:
-    for layer in layers:
-        vars(layer)["forward"] = partial(_transposed_linear, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del vars(layer)["forward"]
-
-
-def _transposed_linear(layer: nn.Linear, states: Tensor) -> Tensor:
-    rows = (layer.weight @ states.reshape(-1, layer.in_features).T).T.contiguous()
-    output = rows.view(*states.shape[:-1], layer.out_features)
-    return output if layer.bias is None else output.add_(layer.bias)
