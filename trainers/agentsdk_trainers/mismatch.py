@@ -54,10 +54,18 @@ def check_logprobs(samples: Sequence[Sample], config: Config, engine: Engine) ->
             unknown += int(missing.sum())
             lost += sum(map(expected, np.array(sample.temperatures)[missing].tolist()))
     if lost > config.algorithm.max_unknown_logprobs * tokens:
+        keys = "algorithm.max_unknown_logprobs=1"
+        if config.rollout.max_staleness:
+            keys += " and rollout.max_staleness=0: nothing else corrects for a token's age"
         raise RunError(
             f"{lost} of the {tokens} tokens that policy {policy!r} sampled have no logprob. Check "
             "the server's replies, and whether the agent sets top_k or top_p itself. To use the "
-            "trainer's own logprobs however many are lost, set algorithm.max_unknown_logprobs=1."
+            f"trainer's own logprobs however many are lost, set {keys}."
+        )
+    if lost and config.rollout.max_staleness:
+        warn_once(
+            f"Some tokens of policy {policy!r} have no logprob, so no importance weight corrects "
+            "for their age. rollout/unknown_logprobs counts them."
         )
     return {"rollout/unknown_logprobs": unknown}
 
