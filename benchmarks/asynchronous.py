@@ -3,7 +3,8 @@
     python -m benchmarks.asynchronous
 
 The loop, runner, packing and run folder are the real ones. The engine and the optimizer step only
-sleep. They sleep independently, as they would on separate devices.
+sleep. They sleep independently, as they would on separate devices, and a synchronous run leaves
+the engine's idle while it trains. A token takes as long to decode however many slots are busy.
 """
 
 import argparse
@@ -26,25 +27,31 @@ from tests.tiny import save_tiny_model
 SLOTS = 64  # replies that the engine decodes at once: all of one step
 DECODE_SECONDS = 2e-3  # a token, for each slot
 TRAIN_SECONDS = 5e-5  # a token
+PREFILL_SECONDS = TRAIN_SECONDS / 3  # a token: the forward pass alone
 MEDIAN_TOKENS, SIGMA, MAX_TOKENS = 100, 1.0, 2048  # of a log-normal length
 
 
 class SleepingEngine(Engine):
-    """A weight update cuts every reply that is under way."""
+    """A weight update cuts every reply under way, and all wait while those are read again."""
 
     def __init__(self):
         self.slots, self.updated = anyio.Semaphore(SLOTS), anyio.Event()
-        self.version, self.written = 0, Counter()
+        self.version, self.written, self.ready = 0, Counter(), 0.0
 
     async def generate(self, request):
         rng = random.Random(request.rollout_id)
         length = min(math.ceil(rng.lognormvariate(math.log(MEDIAN_TOKENS), SIGMA)), MAX_TOKENS)
         count = left = length - self.written[request.rollout_id]
         async with self.slots:
-            version, began = self.version, time.perf_counter()
+            await anyio.sleep_until(self.ready)
+            version, began = self.version, anyio.current_time()
             with anyio.move_on_after(left * DECODE_SECONDS):
                 await self.updated.wait()
-                count = min(left, int((time.perf_counter() - began) / DECODE_SECONDS))
+                now = anyio.current_time()
+                # A reply with no token would count as a fault, and be retried after a back-off.
+                count = min(left, max(1, int((now - began) / DECODE_SECONDS)))
+                lost = len(request.token_ids) + count
+                self.ready = max(self.ready, now) + lost * PREFILL_SECONDS
         self.written[request.rollout_id] += count
         reason = "length" if count == left else "abort"
         return Generation(
@@ -78,12 +85,16 @@ def simulate(model, out, steps, staleness):
         "sampling": {"max_tokens": MAX_TOKENS},
         "checkpoint": {"every": steps},
     }
+    ends = []
     with (
         patch.object(team, "open_engine", lambda *_, **__: SleepingEngine()),
         patch.object(LocalBackend, "update", sleeping_update),
     ):
-        lines = train(config, agent=Guess).metrics
-    seconds, tokens = (sum(line[key] for line in lines) for key in ("time/step", "train/tokens"))
+        run = train(config, agent=Guess, on_metrics=lambda _: ends.append(time.perf_counter()))
+    lines = run.metrics
+    # Not the sum of the steps' times: an asynchronous run also samples between them.
+    seconds = lines[0]["time/step"] + ends[-1] - ends[0]
+    tokens = sum(line["train/tokens"] for line in lines)
     return tokens, seconds, max(line["rollout/staleness_max"] for line in lines)
 
 

@@ -1,14 +1,17 @@
+import math
 import threading
 
 import anyio
 import pytest
 
 from agentsdk import Agent
-from agentsdk.engines.base import Generation
+from agentsdk.config import Sampling
+from agentsdk.engines.base import Generation, Request
 from agentsdk.errors import RunError
 from agentsdk.store import read_rollouts
 from agentsdk.testing import ScriptedEngine
 from agentsdk_trainers import Trainer, train
+from benchmarks import asynchronous as simulation
 from tests.loop.toy import Pair, toy_config
 from tests.tiny import tiny_tokenizer
 
@@ -89,3 +92,45 @@ def test_replaced_groups_are_stored_and_counted_but_not_trained(model, tmp_path)
     )
     trained = {r.row: r.samples[0].loss_weight is not None for r in read_rollouts(tmp_path)}
     assert trained == {0: False, 1: True, 2: True}
+
+
+def test_stale_tokens_without_logprobs_are_never_trained_in_silence(
+    model, tmp_path, use_engine, caplog
+):
+    def run(**algorithm):
+        config = toy_config(
+            model, tmp_path, steps=1, rollout={"max_staleness": 1}, algorithm=algorithm
+        )
+        train(config, agent=Alternating)
+
+    reply = Generation([40], [math.nan], "length", [0])
+    use_engine(ScriptedEngine(lambda prompt, request: reply, tiny_tokenizer()))
+    with pytest.raises(RunError, match=r"logprobs=1 and rollout\.max_staleness=0"):
+        run()
+    run(max_unknown_logprobs=1)
+    assert "no importance weight corrects for their age" in caplog.text
+
+
+@pytest.mark.anyio
+async def test_the_simulated_engine_gives_a_cut_reply_a_token_and_charges_for_it(monkeypatch):
+    monkeypatch.setattr(simulation, "DECODE_SECONDS", 1000)
+    monkeypatch.setattr(simulation, "PREFILL_SECONDS", 1000)
+    engine = simulation.SleepingEngine()
+
+    async def update():
+        await anyio.wait_all_tasks_blocked()
+        await engine.update_weights("default", None, 1)
+
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(update)
+        cut = await engine.generate(Request([1, 2], Sampling(), 0))
+    assert (cut.finish_reason, cut.versions) == ("abort", [0])
+    assert engine.ready - anyio.current_time() == pytest.approx(3000, abs=100)
+
+
+def test_the_simulation_does_the_same_work_at_any_staleness(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(simulation, "MAX_TOKENS", 150)
+    (tokens, _, oldest), (stale_tokens, _, stale_oldest) = (
+        simulation.simulate(model, tmp_path / str(staleness), 2, staleness) for staleness in (0, 1)
+    )
+    assert (stale_tokens, oldest, stale_oldest) == (tokens, 0, 1)
