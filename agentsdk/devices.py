@@ -139,6 +139,15 @@ def cluster_device(name: str | None, resources: Mapping[str, float]) -> Device:
     return next((device for device in (_NPU, _CUDA) if resources.get(device.ray_resource)), HOST)
 
 
+def reserved_ports(environ: Mapping[str, str]) -> set[int]:
+    """Those of every device type, for a process that cannot tell which its neighbours use."""
+    return {
+        port
+        for device in _DEVICES.values()
+        for port in device.reserved_ports({**dict(device.worker_defaults), **environ})
+    }
+
+
 def _named(name: str) -> Device:
     if name not in _DEVICES:
         raise ConfigError(f"trainer.device is {name!r}; use one of {', '.join(_DEVICES)}.")

@@ -242,3 +242,9 @@ def test_a_url_may_be_written_as_clients_take_it():
 def test_engine_keys_that_cannot_work_are_refused(keys):
     with pytest.raises(ValidationError):
         EngineConfig(**keys)
+
+
+def test_no_port_is_taken_from_a_range_that_the_user_has_reserved(monkeypatch):
+    monkeypatch.setenv("HCCL_HOST_SOCKET_PORT_RANGE", "1-65535")
+    with pytest.raises(ConfigError, match="leave none free"):
+        launch.listen("127.0.0.1")

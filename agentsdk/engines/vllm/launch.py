@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Protocol
 
 from agentsdk.config import Config, EngineConfig, PolicyConfig
-from agentsdk.devices import Device, find_device
+from agentsdk.devices import Device, find_device, reserved_ports
 from agentsdk.errors import ConfigError
 
 LOOPBACK = "127.0.0.1"
@@ -23,7 +23,7 @@ EXTENSION_FOLDER = Path(__file__).parent / "extension"
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _SHARED_MEMORY = 0.4
-_HCCL_PORTS = range(60000, 61051)
+_PORT_TRIES = 100
 _STOP_SECONDS = 5
 _LOG_TAIL_BYTES = 6000
 
@@ -173,13 +173,15 @@ def serve_environment(device: Device, inherited: Mapping[str, str]) -> dict[str,
 
 
 def listen(host: str) -> socket.socket:
-    """A listening socket on a free port, outside the ranges that Ascend launches give HCCL."""
+    """A listening socket on a free port, other than those that a collective library keeps."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    while True:
+    reserved = reserved_ports(os.environ)
+    for _ in range(_PORT_TRIES):
         listener = socket.create_server((host, 0), family=family)
-        if listener.getsockname()[1] not in _HCCL_PORTS:
+        if listener.getsockname()[1] not in reserved:
             return listener
         listener.close()
+    raise ConfigError(f"The port ranges set for the collective library leave none free on {host}.")
 
 
 def _program(engine: EngineConfig) -> list[str]:
