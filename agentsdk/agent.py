@@ -14,7 +14,7 @@ from agentsdk.chat import Chat, Prompt, as_messages
 from agentsdk.endpoint import Endpoint
 from agentsdk.engines.base import Generation
 from agentsdk.fields import accepted_fields
-from agentsdk.grading import Score, as_components, finite_number
+from agentsdk.grading import Score, as_components, finite_number, present
 from agentsdk.policy import checked_sampling
 from agentsdk.records import Reply, Rewards
 from agentsdk.registry import Registry
@@ -124,8 +124,7 @@ class Agent:
         # By the order of asking, not of finishing; its own chats go before its sub-agents'.
         ranked = sorted(chats, key=lambda chat: (chat._scope is scope, chat._asked_at))
         replies = (chat.last_reply for chat in reversed(ranked) if chat.last_reply)
-        rewards = {name: value for name, value in scope.returned.items() if value is not None}
-        return CallResult(next(replies, None), chats, returned, rewards)
+        return CallResult(next(replies, None), chats, returned, present(scope.returned))
 
     def endpoint(self, role: str, *, train: bool = True, **overrides: Any) -> Endpoint:
         """Where any library or child process can send chat completions, to be recorded as `role`.

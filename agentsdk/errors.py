@@ -36,6 +36,18 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]!r}?" if close else ""
 
 
+def first_error(error: BaseException) -> BaseException:
+    """The error itself, or the first one inside the groups that task groups wrap it in."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
+def describe_error(error: BaseException) -> str:
+    first = first_error(error)
+    return f"{type(first).__name__}: {first}"
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import a module that an optional extra provides, or say how to install it."""
     try:

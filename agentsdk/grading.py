@@ -12,6 +12,7 @@ from agentsdk.config import Config
 from agentsdk.errors import DataError
 from agentsdk.fields import accepted_fields, missing_fields
 from agentsdk.log import warn_once
+from agentsdk.records import Rewards
 from agentsdk.registry import Registry
 from agentsdk.threads import call_off_loop
 
@@ -31,6 +32,10 @@ def as_components(score: Any) -> Components:
         str(name): None if value is None else finite_number(value, f"The reward {name!r}")
         for name, value in named.items()
     }
+
+
+def present(components: Components) -> Rewards:
+    return {name: value for name, value in components.items() if value is not None}
 
 
 def finite_number(value: Any, what: str) -> float:

@@ -13,6 +13,9 @@ from agentsdk.devices import Device
 from agentsdk.errors import ConfigError
 from agentsdk.seeds import derive_seed
 
+SCORE_OPTIONS = ("softcap", "s_aux", "position_bias")
+"""Options by which a layer changes its attention scores. No attention of ours applies them."""
+
 
 def load_model(
     policies: Mapping[str, PolicyConfig], device: Device, dtype: torch.dtype, seed: int

@@ -14,6 +14,9 @@ Rewards = dict[str, float]
 Status = Literal["ok", "empty", "failed", "timeout"]
 FinishReason = Literal["stop", "length", "context"]
 
+TOOL_COMPONENT = "tool"
+"""The sum of a chat's tool rewards, so a chat without it has 0 and lacks nothing."""
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from agentsdk.agent import AGENTS, Agent
 from agentsdk.config import Config
-from agentsdk.errors import ConfigError, DataError, RunError, did_you_mean
+from agentsdk.errors import ConfigError, DataError, RunError, describe_error, did_you_mean
 from agentsdk.fields import missing_fields
 from agentsdk.grading import REWARDS
 
@@ -85,7 +85,7 @@ class Roster:
         except Exception as error:
             if shared.done():
                 raise
-            failure = RunError(f"{agent.__name__} could not be set up: {_describe(error)}")
+            failure = RunError(f"{agent.__name__} could not be set up: {describe_error(error)}")
             failure.__cause__ = error
             shared.set_exception(failure)
 
@@ -94,12 +94,6 @@ def _lenient(options: type[BaseModel]) -> type[BaseModel]:
     """On the command line, `agent_options.name=7` cannot say that it means the text "7"."""
     settings = ConfigDict(coerce_numbers_to_str=True)
     return type(options.__name__, (options,), {"model_config": settings, "__module__": __name__})
-
-
-def _describe(error: BaseException) -> str:
-    if isinstance(error, BaseExceptionGroup):
-        return _describe(error.exceptions[0])
-    return f"{type(error).__name__}: {error}"
 
 
 def _checked(agent: Any) -> type[Agent]:

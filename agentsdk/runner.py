@@ -17,7 +17,7 @@ from agentsdk.agent import AGENTS, Agent, play
 from agentsdk.config import DEFAULT_POLICY, Config
 from agentsdk.engines.base import Engine
 from agentsdk.errors import RunError, did_you_mean
-from agentsdk.grading import Grader
+from agentsdk.grading import Grader, present
 from agentsdk.log import warn_once
 from agentsdk.policy import ApiPolicy, Policy, context_length
 from agentsdk.records import Rewards, Rollout, Sample
@@ -174,7 +174,7 @@ class Runner:
         for note in live.notes:
             warn_once(note)
         if rollout.status == "ok":
-            returned = {name: value for name, value in scope.returned.items() if value is not None}
+            returned = present(scope.returned)
             rollout.rewards = returned if scope.returned else _mean_over_chats(rollout.samples)
             if not rollout.samples:
                 rollout.status, rollout.error = "empty", " ".join(live.notes) or None
@@ -217,7 +217,7 @@ def check_roles(rollouts: Sequence[Rollout], config: Config) -> None:
     """A misspelt role in a policy's settings leaves the real one to the default policy."""
     played = {sample.role for rollout in rollouts for sample in rollout.samples}
     for name, policy in config.all_policies().items():
-        for role in set(policy.roles) - played if name != DEFAULT_POLICY else ():
+        for role in set(policy.roles) - played:
             hint = did_you_mean(role, played)
             warn_once(f"The policy {name!r} plays the role {role!r}, which no chat had.{hint}")
 

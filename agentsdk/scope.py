@@ -15,10 +15,10 @@ from agentsdk.config import Sampling
 from agentsdk.endpoint import Endpoint
 from agentsdk.engines.base import Generation, Request
 from agentsdk.errors import EngineError, RunError
-from agentsdk.grading import Components, Score, as_components
+from agentsdk.grading import Components, Score, as_components, present
 from agentsdk.log import warn_once
 from agentsdk.policy import Policy
-from agentsdk.records import Sample, Turn
+from agentsdk.records import TOOL_COMPONENT, Sample, Turn
 from agentsdk.seeds import derive_seed
 
 if TYPE_CHECKING:
@@ -105,9 +105,9 @@ class Transcript:
 
     def _scored_samples(self, given: Sequence[Components]) -> Iterator[Sample]:
         merged = {name: value for layer in (*given, self._rewards) for name, value in layer.items()}
-        rewards = {name: value for name, value in merged.items() if value is not None}
+        rewards = present(merged)
         if self._tool_reward is not None and (rewards or self._tool_reward):
-            rewards["tool"] = rewards.get("tool", 0.0) + self._tool_reward
+            rewards[TOOL_COMPONENT] = rewards.get(TOOL_COMPONENT, 0.0) + self._tool_reward
         for sample in self._samples:
             yield replace(sample, rewards=dict(rewards))
 

@@ -8,7 +8,7 @@ from agentsdk.engines.base import Generation
 from agentsdk.errors import ConfigError
 from agentsdk.log import warn_once
 from agentsdk.policy import Policy
-from agentsdk.records import Sample, Turn
+from agentsdk.records import FinishReason, Sample, Turn
 from agentsdk.scope import Scope, Transcript
 
 
@@ -93,8 +93,8 @@ class TokenLevel:
 def _take(sample: Sample, sampled: _Sampled, span: range, wanted: Sequence[int] | None) -> None:
     generation = sampled.generation
     whole = len(span) == len(generation.token_ids) and generation.finish_reason == "stop"
-    reason = "stop" if whole else "length"
-    sample.turns.append(Turn(span.start, span.stop, sampled.temperature, reason))  # type: ignore[arg-type]
+    reason: FinishReason = "stop" if whole else "length"
+    sample.turns.append(Turn(span.start, span.stop, sampled.temperature, reason))
     for offset, place in enumerate(span if sample.train and sampled.temperature > 0 else ()):
         if place not in sampled.trained and (wanted is None or wanted[place]):
             sampled.trained.add(place)

@@ -9,6 +9,7 @@ from pydantic import ValidationInfo, field_serializer, field_validator
 
 from agentsdk.config.section import Section
 
+DATA_KEYS = (("data", "train"), ("data", "eval"))
 IN_MEMORY = re.compile(r"<(\d+ )?rows in memory>")
 """What stands for rows from Python in a saved config."""
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from agentsdk.config.data import DATA_KEYS
 from agentsdk.config.rollout import EvalConfig, Sampling
 from agentsdk.config.run import Config
 from agentsdk.errors import ConfigError, did_you_mean
@@ -19,7 +20,6 @@ from agentsdk.limits import CONFIG
 Key = tuple[str, ...]
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
-_DATA_KEYS = (("data", "train"), ("data", "eval"))
 
 
 def look_up(written: Key) -> tuple[Key, Any]:
@@ -33,7 +33,7 @@ def look_up(written: Key) -> tuple[Key, Any]:
             annotation = _fields(kind).get(name)
         elif typing.get_origin(kind) is dict:
             annotation = typing.get_args(kind)[1]
-        elif kind is not Any or key in _DATA_KEYS:
+        elif kind is not Any or key in DATA_KEYS:
             annotation = None
         if annotation is None or not name:
             raise _unknown(key + written[len(key) :])
@@ -76,7 +76,7 @@ def parse_override(override: str) -> tuple[Key, Any]:
 
 def _value(text: str, key: Key, annotation: Any) -> Any:
     kind = _required(annotation)
-    if key in _DATA_KEYS:
+    if key in DATA_KEYS:
         if not text or _is_none(text):
             return None
         return _items(text) if text.startswith("[") and text.endswith("]") else text
@@ -164,8 +164,8 @@ def _unknown(key: Key) -> ConfigError:
     """Suggests a close name in the same table, or else the same name in another."""
     scope = key[:2] if key[:1] == ("policies",) and len(key) > 2 else ()
     known = list(keys_under(scope, look_up(scope)[1]))
-    siblings = [other[-1] for other in known if other[:-1] == key[:-1]]
-    close = difflib.get_close_matches(key[-1], siblings, n=1, cutoff=0.7)
+    beside = [other[-1] for other in known if other[:-1] == key[:-1]]
+    close = difflib.get_close_matches(key[-1], beside, n=1, cutoff=0.7)
     likely = [(*key[:-1], name) for name in close] or [k for k in known if k[-1] == key[-1]]
     name = ".".join(key)
     if likely:

@@ -16,8 +16,9 @@ from agentsdk.config.run import Config
 from agentsdk.data.text import read_lines
 from agentsdk.errors import ConfigError, DataError
 from agentsdk.limits import CONFIG, LimitError
+from agentsdk.store.files import FORMAT
+from agentsdk.store.record import RECORD
 
-_SAVED_FORMAT = 1
 _HINTS = {
     "\u00a0": " Retype its spaces: one is a no-break space.",
     "[“”‘’]": " Use straight quotes.",
@@ -55,7 +56,7 @@ def load_config(
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    path = path / "config.json" if path.is_dir() else path
+    path = path / RECORD if path.is_dir() else path
     try:
         text = "".join(_limited_lines(path))
         table = _from_json(text, path) if path.suffix == ".json" else tomllib.loads(text)
@@ -86,8 +87,8 @@ def _from_json(text: str, path: Path) -> dict[str, Any]:
         raise ConfigError("A config is a table of keys.")
     if "format" not in table:
         return table
-    if table["format"] != _SAVED_FORMAT or not isinstance(table.get("config"), dict):
-        raise ConfigError(f"This version reads saved configs of format {_SAVED_FORMAT} only.")
+    if table["format"] not in range(1, FORMAT + 1) or not isinstance(table.get("config"), dict):
+        raise ConfigError(f"This version reads saved configs up to format {FORMAT} only.")
     return {**table["config"], "out": str(path.parent)}  # the run folder may have been moved
 
 

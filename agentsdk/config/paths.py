@@ -6,7 +6,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from agentsdk.config.data import IN_MEMORY, is_file_list
+from agentsdk.config.data import DATA_KEYS, IN_MEMORY, is_file_list
 from agentsdk.config.keys import Key
 from agentsdk.errors import ConfigError
 
@@ -15,7 +15,7 @@ _PYTHON_OBJECT = re.compile(r"([^\n]+\.py)(:\w+)")
 
 def with_absolute_paths(value: Any, folder: Path, key: Key = ()) -> Any:
     """A copy of the config, or of the value of `key`, with its paths taken from `folder`."""
-    if key in (("data", "train"), ("data", "eval")):
+    if key in DATA_KEYS:
         if is_file_list(value):
             return [_absolute(name, folder) for name in value]
         is_file = isinstance(value, os.PathLike) or (

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import torch
 
 T = TypeVar("T")
+Ending = Literal["stop", "length", "abort"]
 NamedTensors = Iterator[tuple[str, "torch.Tensor"]]
 Scorer = Callable[[list[int], int, float], list[float]]
 """Blocks, and gives the trainer's logprobs of `token_ids[start:]` at a temperature."""
@@ -43,7 +44,7 @@ class Generation:
 
     token_ids: list[int]
     logprobs: list[float]
-    finish_reason: Literal["stop", "length", "abort"]
+    finish_reason: Ending
     versions: list[int]
     """The weight version that sampled each token."""
 

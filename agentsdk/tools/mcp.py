@@ -10,10 +10,9 @@ from urllib.parse import urlsplit
 
 import anyio
 
-from agentsdk.errors import EngineError
+from agentsdk.config.engine import is_loopback
+from agentsdk.errors import EngineError, describe_error
 from agentsdk.tools.tool import Tool, ToolResult
-
-_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 
 
 @asynccontextmanager
@@ -34,7 +33,7 @@ async def mcp_tools(
                 client = await stack.enter_async_context(mcp.Client(_transport(server, env)))
                 tools = [tool async for tool in _listed(client)]
             except Exception as error:
-                reason = _reason(error)
+                reason = describe_error(error)
             else:
                 start.deadline = math.inf
                 yield tools
@@ -59,7 +58,7 @@ async def _transport(
             yield streams
         return
     http = httpx2.AsyncClient(
-        trust_env=urlsplit(server).hostname not in _THIS_MACHINE,
+        trust_env=not is_loopback(server),
         timeout=httpx2.Timeout(None, connect=30),  # a call's deadline is `tools.timeout`
         limits=httpx2.Limits(max_connections=None),
     )
@@ -106,9 +105,3 @@ def _label(server: str | Sequence[str]) -> str:
         url = urlsplit(server)
         return f"at {url.netloc.rpartition('@')[2]}{url.path}"
     return f"`{server if isinstance(server, str) else shlex.join(server)}`"
-
-
-def _reason(error: BaseException) -> str:
-    if isinstance(error, BaseExceptionGroup):
-        return _reason(error.exceptions[0])
-    return f"{type(error).__name__}: {error}"

@@ -11,7 +11,7 @@ import anyio
 from agentsdk.agent import Agent
 from agentsdk.config import Config
 from agentsdk.data import Rows, load_rows
-from agentsdk.errors import ConfigError
+from agentsdk.errors import ConfigError, first_error
 from agentsdk.runner import Runner, check_agents
 from agentsdk.store import Checkpoint, RunFolder
 from agentsdk.template import load_template
@@ -53,7 +53,7 @@ async def run_training(
         )
         devices = placement.device_count if placement else 1
         loop = Loop(config, data, folder, team, runner, listeners, devices)
-        with _first_error():
+        with _ungrouped():
             async with anyio.create_task_group() as tasks:
                 if placement:
                     tasks.start_soon(placement.watch)
@@ -93,12 +93,10 @@ def _rewind(folder: RunFolder, config: Config) -> Checkpoint | None:
 
 
 @contextmanager
-def _first_error() -> Iterator[None]:
+def _ungrouped() -> Iterator[None]:
     """Callers catch RunError, not the group in which a task group wraps it."""
     try:
         yield
     except BaseExceptionGroup as group:
-        error: BaseException = group
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
+        error = first_error(group)
         raise error from error.__cause__

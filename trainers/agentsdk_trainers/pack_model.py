@@ -15,12 +15,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agentsdk.devices import Device
 from agentsdk.errors import ConfigError
+from agentsdk.models import SCORE_OPTIONS
 from agentsdk_trainers.attention import Attention, ancestors, leaves, tree_attention
 from agentsdk_trainers.logprobs import TokenScores, chunk_rows, token_scores
 from agentsdk_trainers.pack import Pack
 
 _TREE_ATTENTION = "agentsdk_tree"
-_EXTRAS = ("softcap", "s_aux", "position_bias")
 
 
 @dataclass
@@ -45,7 +45,7 @@ def _attention(
     if tree is None:  # The model drops keyword arguments. `tree.calls` gives that away.
         return value.new_zeros(*query.shape[:3], value.shape[3]).transpose(1, 2).contiguous(), None
     tree.calls += 1
-    asked = {"attention_mask": attention_mask} | {name: options.get(name) for name in _EXTRAS}
+    asked = {"attention_mask": attention_mask} | {key: options.get(key) for key in SCORE_OPTIONS}
     tree.ignored.update(name for name, option in asked.items() if option is not None)
     return tree.attend(query, key, value, scaling).transpose(1, 2).contiguous(), None
 

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 from agentsdk.config import Config
 from agentsdk.errors import RunError, did_you_mean
 from agentsdk.log import warn_once
-from agentsdk.records import Rewards, Rollout, Sample, total_reward
-
-_TOOL = "tool"  # A sum over a chat's tool calls, so a chat without it has 0 and lacks nothing.
+from agentsdk.records import TOOL_COMPONENT, Rewards, Rollout, Sample, total_reward
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,14 +53,14 @@ def score_chats(rollouts: Sequence[Rollout], config: Config) -> Scoring:
                     components = {n: parts[0].rewards.get(n, failure_reward) for n in expected}
                     chats.append(ScoredChat(rollout, parts, components, failure_reward))
                 continue
-            rewards = {_TOOL: 0.0} | parts[0].rewards
+            rewards = {TOOL_COMPONENT: 0.0} | parts[0].rewards
             components = {name: rewards[name] for name in expected if name in rewards}
             total = total_reward(components, weights)
             if total is not None and len(components) == len(expected):
                 chats.append(ScoredChat(rollout, parts, components, total))
                 continue
             absent += 1
-            if components.keys() - {_TOOL}:
+            if components.keys() - {TOOL_COMPONENT}:
                 lacking = next(name for name in expected if name not in components)
                 incomplete.append(f"role {parts[0].role!r} has the reward component {lacking!r}")
     return Scoring(chats, absent, incomplete)
@@ -78,7 +76,7 @@ def check_components(rollouts: Sequence[Rollout], scoring: Scoring, config: Conf
         for name in sample.rewards
     }
     for name in config.algorithm.reward_weights:
-        if given and name not in given and name != _TOOL:
+        if given and name not in given and name != TOOL_COMPONENT:
             raise RunError(
                 f"algorithm.reward_weights names {name!r}, but no chat of the step has that reward "
                 f"component. They have {', '.join(sorted(given))}.{did_you_mean(name, given)}"

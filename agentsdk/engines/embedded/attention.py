@@ -17,12 +17,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
+from agentsdk.models import SCORE_OPTIONS
+
 Ints = NDArray[np.int64]
 
 MAX_QUERIES = 256
 """Tokens a block, which bounds its mask."""
 _NAME = "agentsdk_pool"
-_UNSUPPORTED = ("softcap", "s_aux", "position_bias")
 _READ_COST = 6
 """Reading a slot costs about as much as this many query-key pairs."""
 
@@ -192,7 +193,7 @@ def attending(config: Any, current: Pass) -> Iterator[None]:
 def _pool_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or any(options.get(name) is not None for name in _UNSUPPORTED):
+    if attention_mask is not None or any(options.get(name) is not None for name in SCORE_OPTIONS):
         raise NotImplementedError("it changes its attention scores")
     layer = Layer(options.get("scaling"), options.get("sliding_window"))
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))

@@ -5,7 +5,7 @@ import functools
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import anyio
 import numpy as np
@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 
 from agentsdk.config import Config, PolicyConfig, Sampling
 from agentsdk.devices import find_device
-from agentsdk.engines.base import Engine, Generation, Request, Scorer, Weights
+from agentsdk.engines.base import Ending, Engine, Generation, Request, Scorer, Weights
 from agentsdk.engines.embedded.decoder import Decoder, Job
 from agentsdk.engines.embedded.probe import choose_decoder
 from agentsdk.engines.embedded.sampling import sample
@@ -24,7 +24,6 @@ from agentsdk.models import load_model, named_weights
 from agentsdk.threads import in_model_thread, in_thread
 
 T = TypeVar("T")
-Ending = Literal["stop", "length", "abort"]
 
 _GATHER_SECONDS = 0.003
 

@@ -1,17 +1,17 @@
 """Reads vLLM's sampling replies, and believes nothing in them. No I/O."""
 
 import math
-from typing import Any, Literal
+from typing import Any
 
 import orjson
 
-from agentsdk.engines.base import Generation
+from agentsdk.engines.base import Ending, Generation
 from agentsdk.errors import EngineError
 from agentsdk.limits import SERVER_REPLY, LimitError
 
 _MINUS_INFINITY = -9999
 _ID_LIMIT = 2**31
-_FINISH_REASONS: dict[str, Literal["stop", "length", "abort"]] = {
+_FINISH_REASONS: dict[str, Ending] = {
     "stop": "stop",
     "tool_calls": "stop",
     "length": "length",
@@ -121,7 +121,7 @@ def _token_ids(choice: dict[str, Any]) -> list[int]:
     return ids
 
 
-def _finish_reason(choice: dict[str, Any], ids: list[int]) -> Literal["stop", "length", "abort"]:
+def _finish_reason(choice: dict[str, Any], ids: list[int]) -> Ending:
     stated = choice.get("finish_reason")
     reason = _FINISH_REASONS.get(stated) if isinstance(stated, str) else None
     if reason is None or not (ids or reason == "abort"):
