@@ -176,7 +176,9 @@ class Chat(Transcript):
         arguments = (self._messages, self._schemas, sampling, seed)
         with self._scope.rollout.noting_faults():
             reply = await with_retries(policy.client.reply, *arguments, retries=policy.retries)
-        if reply.finish_reason != "context":
+        if reply.finish_reason == "context":
+            await self._scope.rollout.note_no_room(self.id)
+        else:
             self._record(reply)
         return reply
 

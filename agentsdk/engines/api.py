@@ -11,12 +11,13 @@ import openai
 from pydantic import BaseModel, Field
 
 from agentsdk.config import PolicyConfig, Sampling
+from agentsdk.config.engine import is_loopback
 from agentsdk.errors import ConfigError, EngineError
 from agentsdk.limits import SERVER_REPLY, LimitError
 from agentsdk.records import Message, Reply, ToolCall
 from agentsdk.replies import read_reply
+from agentsdk.tools.calls import checked_call
 
-_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 _RETRYABLE = (408, 409, 429)
 _OUT_OF_CONTEXT = ("context_length_exceeded", "maximum context length")
 _MESSAGE_KEYS = ("role", "content", "tool_call_id")
@@ -63,7 +64,7 @@ class ApiClient:
             base_url=self._url,
             api_key=self._key,
             max_retries=0,
-            http_client=openai.DefaultAsyncHttpxClient(trust_env=self._host not in _THIS_MACHINE),
+            http_client=openai.DefaultAsyncHttpxClient(trust_env=not is_loopback(self._url)),
         )
 
     async def __aenter__(self) -> Self:
@@ -176,7 +177,5 @@ def _as_call(call: _Call, default_id: str) -> ToolCall:
     try:
         value = SERVER_REPLY.parse_json(arguments or "{}") if type(arguments) is str else arguments
     except ValueError as error:
-        return ToolCall(name, {}, call_id, f"The arguments are not valid JSON: {error}")
-    if not isinstance(value, dict | None):
-        return ToolCall(name, {}, call_id, "The arguments must be a JSON object.")
-    return ToolCall(name, value or {}, call_id)
+        return ToolCall(name, {}, call_id, f"the arguments are not valid JSON: {error}")
+    return replace(checked_call(name, {} if value is None else value), id=call_id)

@@ -59,15 +59,14 @@ async def ask(response, messages=HELLO):
 async def test_a_reply_is_split_and_the_request_has_the_endpoints_form():
     earlier = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"x": 1}}}
     said = {"role": "assistant", "content": "", "reasoning_content": "hm", "tool_calls": [earlier]}
-    calls = [
-        {"id": "a", "function": {"name": "f", "arguments": a}} for a in ('{"x": 2}', "{", "[]")
-    ]
+    written = ('{"x": 2}', "{", "[]", json.dumps({"x": 2**64}), json.dumps({"x": "\ud800"}))
+    calls = [{"id": "a", "function": {"name": "f", "arguments": a}} for a in written]
     response = says("length", content="<think>why</think> Yes", tool_calls=calls)
     reply, request = await ask(response, [*HELLO, said])
 
     assert (reply.text, reply.reasoning, reply.finish_reason) == ("Yes", "why", "length")
     read = [(call.arguments, call.error is None) for call in reply.tool_calls]
-    assert read == [({"x": 2}, True), ({}, False), ({}, False)]
+    assert read == [({"x": 2}, True), *[({}, False)] * 4]
     assert (request["key"], request["max_tokens"], request["seed"]) == (f"Bearer {KEY}", 9, 5)
     assert "reasoning_content" not in request["messages"][1]
     assert request["messages"][1]["tool_calls"][0]["function"]["arguments"] == '{"x": 1}'
@@ -125,3 +124,11 @@ async def test_an_endpoint_is_evaluated_and_its_key_is_not_stored(tmp_path):
     assert "403" in rollouts[3].error and KEY not in repr(rollouts)
     assert not any(KEY.encode() in file.read_bytes() for file in result.out.rglob("*.json*"))
     assert (findings[-1].ok, findings[-1].detail) == (True, "judge answers")
+
+
+async def test_a_chat_that_is_too_long_for_the_endpoint_counts_as_truncated(tmp_path):
+    error = {"error": {"message": "Too long", "code": "context_length_exceeded"}}
+    async with endpoint(lambda request: web.json_response(error, status=400)) as (api, _):
+        config = Config(model="judge", api=api, data={"train": [{"prompt": "?"}]}, out=tmp_path)
+        result = await run_sync(lambda: evaluate(config, agent=Echo))
+    assert result.metrics["eval/truncated"] == 1
