@@ -75,10 +75,10 @@ class RunFolder:
     def stored_steps(self, evaluation: bool = False) -> list[int]:
         return list(step_files(self._rollouts(evaluation)))
 
-    def read_step(self, step: int, evaluation: bool = False) -> list[Rollout]:
+    def read_step(self, step: int) -> list[Rollout]:
         from agentsdk.store.parquet import read_file
 
-        return list(read_file(step_file(self._rollouts(evaluation), step)))
+        return list(read_file(step_file(self._rollouts(False), step)))
 
     def write_metrics(self, line: dict[str, Any]) -> None:
         """Append a line, which must have a `step`."""

@@ -29,7 +29,7 @@ _FREE = (
 _TUNABLE_IN_TRAINING = (
     *("optim.*", "algorithm.*", "sampling.*", "eval.*", "tools.*", "reward", "agent_options"),
     *("rollout.n", "rollout.failure_reward", "rollout.max_staleness", "rollout.refills"),
-    *("context_length", "policies.*.context_length", "lr", "policies.*.lr"),
+    *("context_length", "policies.*.context_length", "policies.*.lr"),
     *("agent's file", "reward's file"),  # so that a bug can be mended in the middle of a run
 )
 

@@ -83,8 +83,7 @@ class Loop:
         await self._team.publish()
         await self._team.verify()
         for name, policy in self._runner.policies.items():
-            if name in self._team.engines:
-                self._folder.save_tokenizer(name, policy.template.tokenizer)
+            self._folder.save_tokenizer(name, policy.template.tokenizer)
 
     async def _step(self, step: int, sampler: Sampler) -> None:
         config, line, began = self._config, Line(), time.perf_counter()

@@ -111,8 +111,7 @@ class Objective:
         self, pack: Pack, logprobs: Tensor, entropy: Tensor | None
     ) -> tuple[Tensor, dict[str, float]]:
         def column(name: str) -> Tensor:
-            values = pack.columns[name] if len(logprobs) else ()  # a filler pack has no columns
-            return torch.as_tensor(values, dtype=logprobs.dtype, device=logprobs.device)
+            return torch.as_tensor(pack.columns[name], dtype=logprobs.dtype, device=logprobs.device)
 
         config, weights = self.config, column("weight")
         old = column("old") if "old" in pack.columns else logprobs.detach()

@@ -32,7 +32,7 @@ class Team:
         self.trainers: dict[str, Trainer] = {}
         self._config = config
         self._placement = placement
-        self._backends: dict[str, Backend] = {}  # by the first trained policy of the base
+        self._backends: dict[str, Backend] = {}  # by the least name of the base's trained policies
         self._published: dict[str, int] = {}
 
     async def __aenter__(self) -> Self:

@@ -28,7 +28,10 @@ class Loss(Protocol):
     def __call__(
         self, pack: Pack, logprobs: Tensor, entropy: Tensor | None
     ) -> tuple[Tensor, dict[str, float]]:
-        """This pack's share of the loss and of each metric, from float32 values by token."""
+        """This pack's share of the loss and of each metric, from float32 values by token.
+
+        It is not called for a pack that trains no token.
+        """
 
 
 class Backend(Protocol):
