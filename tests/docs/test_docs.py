@@ -1,3 +1,4 @@
+import importlib
 import re
 import runpy
 import sys
@@ -16,6 +17,8 @@ from agentsdk.runner import check_agents
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CLUSTER_RECIPES = ("ascend.toml", "cuda.toml")
+PUBLIC = ("agentsdk", "agentsdk.testing", "agentsdk_agents", "agentsdk_trainers")
+SHOWN_AS_INTERNAL = {("agentsdk_trainers.packing", "build_packs")}
 CONFIGS = [
     path for path in sorted(ROOT.glob("examples/*/*.toml")) if path.name not in CLUSTER_RECIPES
 ]
@@ -58,3 +61,14 @@ def test_an_examples_config_fits_its_agent_and_data(path):
 @pytest.mark.parametrize("package", [agentsdk, agentsdk_agents, agentsdk_trainers])
 def test_every_public_name_exists(package):
     assert [name for name in package.__all__ if not hasattr(package, name)] == []
+
+
+def test_docs_and_examples_import_public_names_alone():
+    public = {(name, item) for name in PUBLIC for item in importlib.import_module(name).__all__}
+    imported = {
+        (module, item)
+        for file in [*PAGES, *ROOT.glob("examples/*/*.py")]
+        for module, items in re.findall(r"from (agentsdk\S*) import (.+)", file.read_text())
+        for item in items.split(", ")
+    }
+    assert imported - public == SHOWN_AS_INTERNAL

@@ -9,16 +9,20 @@ if TYPE_CHECKING:
     from agentsdk.agent import Agent
     from agentsdk.config import Config
     from agentsdk_trainers.advantages import Batch, assign_advantages, register_estimator
+    from agentsdk_trainers.backends import open_backend
+    from agentsdk_trainers.backends.base import Scores
     from agentsdk_trainers.launch import TrainResult
     from agentsdk_trainers.loss import Tokens, register_loss
     from agentsdk_trainers.trainer import Trainer
 
 __all__ = [
     "Batch",
+    "Scores",
     "Tokens",
     "TrainResult",
     "Trainer",
     "assign_advantages",
+    "open_backend",
     "register_estimator",
     "register_loss",
     "train",
@@ -27,6 +31,8 @@ __all__ = [
 # Loaded on first use, so that a rollout worker need not import torch.
 _MODULES = {
     "advantages": ("Batch", "assign_advantages", "register_estimator"),
+    "backends": ("open_backend",),
+    "backends.base": ("Scores",),
     "launch": ("TrainResult",),
     "loss": ("Tokens", "register_loss"),
     "trainer": ("Trainer",),
