@@ -2,12 +2,15 @@
 
 import json
 import os
+import shlex
 import sys
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from agentsdk.cli import hints
 from agentsdk.errors import AgentSDKError
 
 if TYPE_CHECKING:
@@ -16,14 +19,20 @@ if TYPE_CHECKING:
 app = typer.Typer(
     help="Train LLM agents, alone or in teams, with reinforcement learning.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+# Unknown flags reach `_config`, which says how a key is written.
+command_with_settings = partial(app.command, context_settings={"ignore_unknown_options": True})
 
 Settings = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[CONFIG.toml] [key=value ...]", help="A config, then keys to change."),
+    typer.Argument(
+        metavar="[CONFIG.toml] [key=value ...]",
+        help="A config, then keys to change, as in: config.toml steps=20 optim.lr=1e-5",
+    ),
 ]
 Shuffle = Annotated[bool, typer.Option("--rollout-shuffle", help="Set data.shuffle.")]
 ShuffleSeed = Annotated[int | None, typer.Option("--rollout-seed", help="Set data.seed.")]
@@ -40,16 +49,35 @@ def main() -> None:
         sys.exit(f"error: {printable(str(error))}")
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib import metadata
+
+        print(f"agentsdk {metadata.version('agentsdk')}")
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 @app.command()
 def init(folder: Path) -> None:
     """Write a working agent, config and data to edit."""
     from agentsdk.starter import init
 
     init(folder)
-    print(f"Wrote {folder}. Train it with: agentsdk train {folder / 'config.toml'}")
+    print(f"Wrote an agent, its test, a config and data to {folder}.")
+    print(f"Test it with:  pytest {_quoted(folder)}")
+    print(f"Train it with: agentsdk train {_quoted(folder / 'config.toml')}")
 
 
-@app.command()
+@command_with_settings()
 def train(settings: Settings = None, shuffle: Shuffle = False, seed: ShuffleSeed = None) -> None:
     """Train, or resume where `out` holds a checkpoint."""
     from agentsdk.cli import display
@@ -60,10 +88,11 @@ def train(settings: Settings = None, shuffle: Shuffle = False, seed: ShuffleSeed
 
         result = agentsdk_trainers.train(config, on_metrics=bar.show_step)
     display.before_and_after(result.metrics)
-    print(f"The model is in {result.model}. Look at the run with: agentsdk view {result.out}")
+    print(f"The model is in {result.model}.")
+    print(f"Look at the run with: agentsdk view {_quoted(result.out)}")
 
 
-@app.command()
+@command_with_settings()
 def rollout(settings: Settings = None, shuffle: Shuffle = False, seed: ShuffleSeed = None) -> None:
     """Run every row of data.train once, with no training."""
     from agentsdk import commands
@@ -73,10 +102,10 @@ def rollout(settings: Settings = None, shuffle: Shuffle = False, seed: ShuffleSe
     with display.progress("rows") as bar:
         result = commands.rollout(config, on_progress=bar.show_count)
     display.metrics(result.metrics)
-    print(f"The rollouts are in {result.out}. Look at them with: agentsdk view {result.out}")
+    print(f"Look at the rollouts with: agentsdk view {_quoted(result.out)}")
 
 
-@app.command("eval")
+@command_with_settings("eval")
 def evaluate(settings: Settings = None) -> None:
     """Evaluate on data.eval, or else on data.train."""
     from agentsdk import commands
@@ -86,18 +115,19 @@ def evaluate(settings: Settings = None) -> None:
     with display.progress("rows") as bar:
         result = commands.evaluate(config, on_progress=bar.show_count)
     display.metrics(result.metrics)
-    print(f"The rollouts are in {result.out}. Look at them with: agentsdk view {result.out}")
+    print(f"Look at the rollouts with: agentsdk view {_quoted(result.out)}")
 
 
 @app.command()
 def data(files: list[str]) -> None:
     """Print the rows as an agent gets them, as JSON Lines."""
-    from agentsdk.cli.display import printable
+    from agentsdk.cli import display
     from agentsdk.data import load_rows
 
     try:
-        for row in load_rows(files):
-            print(printable(json.dumps(row, ensure_ascii=False, default=str)))
+        with display.warnings():
+            for row in load_rows(files):
+                print(display.printable(json.dumps(row, ensure_ascii=False, default=str)))
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -114,36 +144,50 @@ def agents() -> None:
         summary = (agent.__doc__ or "").strip().partition("\n")[0]
         print(f"{name:{width}}  {summary}")
         for key, option in agent.Options.model_fields.items():
-            default = "" if option.is_required() else f" = {option.default!r:.60}"
+            default = "" if option.is_required() else f" = {option.default!r}"
+            default = default if len(default) <= 60 else f"{default[:57]}..."
             print(f"{'':{width}}    agent_options.{key}{default}")
 
 
-@app.command()
+@command_with_settings(short_help="Show versions and devices, and check a config.")
 def doctor(settings: Settings = None) -> None:
     """Show versions and devices, and check that the parts of a config fit together."""
-    from agentsdk.cli.display import printable
+    from agentsdk.cli import display
     from agentsdk.doctor import diagnose
 
     healthy = True
-    for finding in diagnose(_config(settings) if settings else None):
-        print(f"{'ok  ' if finding.ok else 'FAIL'}  {finding.name}: {printable(finding.detail)}")
-        healthy = healthy and finding.ok
+    with display.warnings():
+        for finding in diagnose(_config(settings) if settings else None):
+            verdict = "ok  " if finding.ok else "FAIL"
+            print(display.printable(f"{verdict}  {finding.name}: {finding.detail}"), flush=True)
+            healthy = healthy and finding.ok
     raise typer.Exit(0 if healthy else 1)
 
 
 @app.command()
-def view(run: Path, port: Annotated[int, typer.Option(min=0, max=65535)] = 8765) -> None:
+def view(
+    run: Annotated[Path, typer.Argument(help="The run folder, which the config's `out` names.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8765,
+) -> None:
     """Serve a page that shows a run, live, on this machine alone."""
     from agentsdk import commands
 
+    hints.refuse_folder_of_runs(run)
     commands.view(run, port)
+
+
+def _quoted(path: Path) -> str:
+    return shlex.quote(str(path))
 
 
 def _config(settings: list[str] | None, shuffle: bool = False, seed: int | None = None) -> "Config":
     from agentsdk.config.loading import load_config
 
     overrides = list(settings or ())
+    hints.refuse_flags(overrides)
     is_file = overrides and ("=" not in overrides[0] or os.path.exists(overrides[0]))  # noqa: PTH110
     file = overrides.pop(0) if is_file else None
+    if file or not overrides:
+        hints.refuse_project_folder(Path(file or "."))
     overrides += ["data.shuffle=true"] * shuffle + [f"data.seed={seed}"] * (seed is not None)
     return load_config(file, overrides)

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,13 +22,35 @@ _STEP_LINE = {
     "rollout/logprob_gap": "logprob gap {:.1e}",
     "time/step": "{:.1f} s",
 }
-_TROUBLE = ("failed", "timeout", "empty")
+_TROUBLE = ("failed", "timeout", "empty", "truncated")
 _COMPARED = ("eval/reward", "eval/role/", "eval/log/", "eval/source/", "eval/pass@")
 
 
 def printable(text: str) -> str:
     """What a model or a data set wrote must not steer the terminal."""
     return _CONTROL.sub(lambda character: f"\\u{ord(character[0]):04x}", text)
+
+
+class _EachWarningOnce(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._seen: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._seen:
+            self._seen.add(message)
+            print(printable(f"warning: {message}"), file=sys.stderr)
+
+
+@contextmanager
+def warnings() -> Iterator[None]:
+    """For commands with no bar. Warnings go to stderr, so that the output can be piped."""
+    handler = _EachWarningOnce()
+    logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
 
 
 class Bar(logging.Handler):

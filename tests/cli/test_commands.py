@@ -1,8 +1,10 @@
 import json
 import re
 import runpy
+import shlex
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import anyio
@@ -11,7 +13,9 @@ from transformers import AutoModelForCausalLM
 
 import agentsdk
 from agentsdk import Agent, cli
+from agentsdk.cli import display
 from agentsdk.data import draw_order
+from agentsdk.log import logger
 from agentsdk.starter import arithmetic_files
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "multi_agent"
@@ -79,6 +83,43 @@ def test_data_prints_the_rows_as_an_agent_gets_them_and_as_plain_text(run):
     }
 
 
+def test_help_and_version(run):
+    assert run("--version") == (0, f"agentsdk {metadata.version('agentsdk')}\n")
+    for command in ([], ["train"], ["view"]):
+        assert run(*command, "-h") == run(*command, "--help")
+        assert run(*command, "-h")[0] == 0
+
+
+def test_a_printed_command_can_be_pasted(run):
+    command = run("init", "Ann's team")[1].rpartition("with: ")[2]
+    assert shlex.split(command) == ["agentsdk", "train", "Ann's team/config.toml"]
+
+
+def test_a_folder_in_place_of_what_it_holds_gets_the_right_name(run, monkeypatch):
+    run("init", "team")
+    Path("team/runs/first").mkdir(parents=True)
+    Path("team/runs/first/config.json").write_text("{}")
+    assert run("train", "team", "steps=1")[0] == "error: Name the config file: team/config.toml"
+    for folder in ("team", "team/runs"):
+        assert run("view", folder, "--port", 0)[0].endswith("inside it: team/runs/first")
+    assert "has no config.json" in run("view", "team/agent.py", "--port", 0)[0]
+    monkeypatch.chdir("team")
+    assert run("train")[0] == "error: Name the config file: config.toml"
+
+
+def test_a_warning_is_marked_plain_and_given_once_beside_the_output(capsys):
+    with display.warnings():
+        for _ in range(2):
+            logger.warning("wipe\x1b[2J")
+    assert capsys.readouterr() == ("", "warning: wipe\\u001b[2J\n")
+
+
+def test_a_step_says_how_many_rollouts_ran_out_of_tokens(capsys):
+    with display.progress("training", 1) as bar:
+        bar.show_step({"step": 1, "rollout/failed": 0, "rollout/truncated": 3})
+    assert capsys.readouterr().out == "step    1  3 truncated\n"
+
+
 def test_agents_lists_names_and_options(run):
     _, out = run("agents")
     assert re.search(r"^solver_rewriter_selector .*\n +agent_options.n = 5", out, re.MULTILINE)
@@ -90,6 +131,12 @@ def test_agents_lists_names_and_options(run):
         (["nowhere.toml"], "nowhere.toml"),
         (["model=m"], "data.train"),
         ([EXAMPLE / "quickstart.toml", "optim.lrr=1"], "optim.lr"),
+        ([EXAMPLE / "quickstart.toml", "--steps", "3"], "without dashes, as in steps=3."),
+        (["--sampling.max-tokens=8"], "as in sampling.max_tokens=8."),
+        (["--verbose", "seed=1"], "no flag --verbose"),
+        (["--rollout-sed", "3"], "--rollout-seed"),
+        (["--config", "a.toml"], "name the file first"),
+        ([EXAMPLE / "quickstart.toml", "--resume"], "the same command goes on"),
         ([EXAMPLE / "quickstart.toml", "agent=debat"], "Did you mean 'debate'"),
         ([EXAMPLE / "quickstart.toml", "data.train=nowhere.jsonl"], "nowhere.jsonl"),
         ([EXAMPLE / "quickstart.toml", "model=./nowhere", "out=run"], "nowhere"),
