@@ -49,9 +49,16 @@ ENDLESS = r"\boxed{9^{9^{9^{9}}}}"
         ("<think>Perhaps 18", "18", 0),
         ("I do not know.", "18", 0),
         ("", "0", 0),
+        ("Paris", "Paris", 1),
+        ("It is **paris**.", "Paris", 1),
+        (r"\boxed{\text{New York}}", "New York", 1),
+        ("Answer: Zürich", "Zürich", 1),
+        (r"\boxed{Pairs}", "Paris", 0),
+        (r"\boxed{not even}", "even", 0),
+        ("Paris, or Rome", "Paris", 0),
     ],
 )
-def test_plain_numbers_need_no_checker(monkeypatch, response, answer, reward):
+def test_plain_numbers_and_words_need_no_checker(monkeypatch, response, answer, reward):
     monkeypatch.setattr(CHECKERS, "_ask", lambda *_: pytest.fail("the checker was asked"))
     assert math_reward(response, answer) == reward
 

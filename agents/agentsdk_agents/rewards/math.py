@@ -15,6 +15,7 @@ _NUMBER = re.compile(
     r"(?:/(?P<divisor>0*[1-9]\d*))?(?P<percent> ?\\?%)?"
 )
 _WORD = re.compile(r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log)[A-Za-z]{3,}")
+_WORDS = re.compile(r"[^\W\d_]{3,}(?: [^\W\d_]+)*")
 _LABEL = re.compile(r"\banswer[*_ ]{0,3}:[*_\s]*(.+)", re.IGNORECASE)
 _BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _LONGEST_NUMBER = 200
@@ -34,8 +35,10 @@ def math_reward(response: str, answer: str | int | float) -> float:
     # Thinking is no answer, nor is thinking that never ended.
     text = response.rpartition("</think>")[2].partition("<think>")[0].replace("−", "-")
     marked = _marked_answer(text)
-    if marked is not None and _bare(marked) == _bare(reference):
+    if _bare(text if marked is None else marked) == _bare(reference):
         return 1.0
+    if _WORDS.fullmatch(_bare(reference)):  # as a product of letters, "Pairs" would be "Paris"
+        return float(_says(_bare(reference), text, marked))
     is_formula = marked is not None and (_boxed(text) is not None or not _WORD.search(marked))
     text = text if marked is None else marked
     if (expected := _number(reference)) is not None:
@@ -52,12 +55,23 @@ def _reference(answer: str) -> str:
     reference = _marked_answer(answer) or answer.strip()
     if _number(reference) is None:
         is_blank = _bare(reference) in ("", "NaN")
-        if is_blank or _is_prose(reference) or not CHECKERS.can_read(_boxed_form(reference)):
+        if is_blank or _is_prose(reference) or not _can_read(reference):
             raise DataError(
                 f"The reference answer {answer!r:.120} cannot be read as mathematics. "
                 "Give the answer alone, after #### or in \\boxed{}."
             )
     return reference
+
+
+def _can_read(reference: str) -> bool:
+    return bool(_WORDS.fullmatch(_bare(reference))) or CHECKERS.can_read(_boxed_form(reference))
+
+
+def _says(words: str, text: str, marked: str | None) -> bool:
+    """Whether the words are the marked answer, or else the reply's last ones."""
+    wanted = words.casefold().split()
+    given = re.findall(r"(?<![\\\w])\w+", (text if marked is None else marked).casefold())
+    return wanted == (given[-len(wanted) :] if marked is None else given)
 
 
 def _marked_answer(text: str) -> str | None:
