@@ -48,7 +48,6 @@ def read(path: Path) -> None:
 
     rows = load_rows(path)
     assert rows.fingerprint and "answer" in rows.fields_by_agent()[None]
-    assert rows.distinct("data_source") == {"math_dapo"}
 
     def step(number: int) -> float:
         before = time.perf_counter()

@@ -49,17 +49,6 @@ class ParquetPart(Part):
             rows += [self._row(batch, start, index - start) for index in wanted]
         return rows
 
-    def distinct(self, column: str) -> set[Any]:
-        if column == "answer":  # it may come from other columns
-            return super().distinct(column)
-        names = [name for name in self._batch(0).schema.names if column_name(name) == column]
-        if not names:
-            return {None}
-        found: set[Any] = set()
-        for number in range(len(self._starts)):
-            found.update(self._batch(number).column(names[0]).unique().to_pylist())
-        return {make_row({column: value}, str(self._path)).get(column) for value in found}
-
     def _batch(self, number: int) -> Any:
         return pa.ipc.open_stream(self._spill[number]).read_next_batch()
 

@@ -43,9 +43,6 @@ class Part(ABC):
     def take(self, indices: Sequence[int]) -> list[Row]:
         """Fresh copies of the rows at these ascending places."""
 
-    def distinct(self, column: str) -> set[Any]:
-        return {self.take([index])[0].get(column) for index in range(self.size)}
-
 
 class RecordPart(Part):
     """Checks and stores every row as it is read."""

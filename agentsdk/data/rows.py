@@ -72,10 +72,6 @@ class Rows(Sequence[Row]):
                 narrow_fields(fields, agent, names)
         return fields
 
-    def distinct(self, column: str) -> set[Any]:
-        """The values in a column of text or numbers, with None if a row lacks it."""
-        return set().union(*(part.distinct(column) for part in self._parts))
-
     def _parts_up_to(self, index: int) -> int:
         return bisect.bisect(self._starts, index)
 

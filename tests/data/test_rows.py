@@ -117,7 +117,6 @@ def test_parquet_maps_and_dictionaries(tmp_path):
     pq.write_table(pa.table(columns), tmp_path / "a.parquet")
     rows = load_rows(tmp_path / "a.parquet")
     assert list(rows) == [{"extra_info": {"a": 1}, "agent_name": "x"}, {"extra_info": {}}]
-    assert rows.distinct("agent_name") == {"x", None}
 
 
 def test_a_large_parquet_file_is_summed_up_exactly_and_read_anywhere(tmp_path):
@@ -136,8 +135,6 @@ def test_a_large_parquet_file_is_summed_up_exactly_and_read_anywhere(tmp_path):
         "c": {"agent_name", "reward_model"} | answer,
         None: {"reward_model"} | prompt | answer,
     }
-    assert rows.distinct("agent_name") == {"a", "b", "c", None}
-    assert rows.distinct("data_source") == {None}
     places = [11_999, 0, 5000, 4999, 512, 511, 0]
     assert [row["answer"] for row in rows.take(places)] == list(map(str, places))
     with pytest.raises(IndexError):
