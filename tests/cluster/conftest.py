@@ -32,8 +32,9 @@ def quiet_ray():
 
     from agentsdk_trainers.cluster.connection import quiet_environment
 
-    # A short path, since Ray keeps its sockets there.
-    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+    # A short path, since Ray keeps its sockets there. Its agents go on logging as they exit.
+    temporary = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+    with temporary as folder, pytest.MonkeyPatch.context() as patch:
         caches = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")}
         for name, value in (PATIENCE | caches | quiet_environment(Path(folder))).items():
             patch.setenv(name, str(value))
