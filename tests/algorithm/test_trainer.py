@@ -205,6 +205,8 @@ def test_the_rate_warms_up_and_a_policy_may_have_its_own():
     rates = [Trainer(config, None).learning_rate(step) for step in (1, 2, 4, 5)]
     assert rates == [0.25, 0.5, 1, 1]
     assert Trainer(config, None, "critic").learning_rate(2) == 0.25
+    trainer = Trainer(config, None)
+    assert [trainer.update_policy([])["actor/lr"] for _ in range(3)] == [0.25, 0.5, 0.75]
 
 
 @register_loss("infinite")

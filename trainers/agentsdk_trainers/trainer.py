@@ -36,7 +36,7 @@ class Trainer:
         self.version = 0
         """Counts the steps that changed the weights."""
         self._objective = Objective(config.algorithm)
-        self._bad_updates = 0
+        self._step = self._bad_updates = 0
 
     def compute_log_prob(
         self, samples: Sequence[Sample], *, entropy: bool = False, reference: bool = False
@@ -54,8 +54,14 @@ class Trainer:
                 results[place] = Scores(scores.logprobs[start:end], entropies)
         return results
 
-    def update_policy(self, rollouts: Sequence[Rollout], step: int = 1) -> dict[str, float]:
-        """Train on this policy's samples that have an advantage; fill in their `loss_weight`."""
+    def update_policy(
+        self, rollouts: Sequence[Rollout], step: int | None = None
+    ) -> dict[str, float]:
+        """Train on this policy's samples that have an advantage; fill in their `loss_weight`.
+
+        `step` is for the warm-up. By default it is the one after that of the last call.
+        """
+        self._step = step = self._step + 1 if step is None else step
         updates = [self._prepare(samples) for samples in self._split(rollouts) if samples]
         live = [update for update in updates if update.packs]
         epochs, lr = self.config.algorithm.epochs, self.learning_rate(step)
