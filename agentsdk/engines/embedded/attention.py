@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
@@ -24,6 +25,13 @@ Ints = NDArray[np.int64]
 MAX_QUERIES = 256
 """Tokens a block, which bounds its mask."""
 _NAME = "agentsdk_pool"
+_KERNELS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.OVERRIDEABLE,
+]
+"""Not cuDNN's, which builds a graph for each shape: here the shapes change at every step."""
 _READ_COST = 6
 """Reading a slot costs about as much as this many query-key pairs."""
 
@@ -184,7 +192,8 @@ def attending(config: Any, current: Pass) -> Iterator[None]:
     before, config._attn_implementation = config._attn_implementation, _NAME
     token = _current.set(current)
     try:
-        yield
+        with sdpa_kernel(_KERNELS):
+            yield
     finally:
         _current.reset(token)
         config._attn_implementation = before
