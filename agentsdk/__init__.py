@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from agentsdk.agent import Agent, CallResult, list_agents, register
     from agentsdk.chat import Chat
-    from agentsdk.commands import evaluate, rollout, view
+    from agentsdk.commands import Result, evaluate, rollout, view
     from agentsdk.config import Config
     from agentsdk.config.loading import load_config
     from agentsdk.data import load_rows
-    from agentsdk.doctor import diagnose
+    from agentsdk.doctor import Finding, diagnose
     from agentsdk.endpoint import Endpoint
     from agentsdk.engines.base import Generation, Request
     from agentsdk.engines.vllm import parse_generation
@@ -27,11 +27,11 @@ if TYPE_CHECKING:
 _MODULES = {
     "agent": ("Agent", "CallResult", "list_agents", "register"),
     "chat": ("Chat",),
-    "commands": ("evaluate", "rollout", "view"),
+    "commands": ("Result", "evaluate", "rollout", "view"),
     "config": ("Config",),
     "config.loading": ("load_config",),
     "data": ("load_rows",),
-    "doctor": ("diagnose",),
+    "doctor": ("Finding", "diagnose"),
     "endpoint": ("Endpoint",),
     "engines.base": ("Generation", "Request"),
     "engines.vllm": ("parse_generation",),
@@ -56,9 +56,11 @@ __all__ = [
     "DataError",
     "Endpoint",
     "EngineError",
+    "Finding",
     "Generation",
     "Reply",
     "Request",
+    "Result",
     "Rollout",
     "RunError",
     "Sample",

@@ -93,6 +93,8 @@ class Agent:
 
     async def grade(self, reply: Reply | str, **fields: Any) -> Any:
         """The configured reward of `reply.raw`. `fields` replace the row's for this call."""
+        if not isinstance(reply, Reply | str):
+            raise TypeError(f"grade takes a Reply or text, not {reply!r:.80}. Is `await` missing?")
         response = reply if isinstance(reply, str) else reply.raw
         grader = self._scope.rollout.runner.grader
         return await grader.grade(response, {**self._scope.fields, **fields})

@@ -118,7 +118,9 @@ def _own_folder(config: Config, kind: str) -> Path:
         return out.with_name(kind)
     if not (out / RECORD).is_file() or read_record(out)["kind"] != "train":
         return out
-    logger.info("Running %s. The model that was trained is %s.", config.model, out / "model")
+    trained = out / "model"
+    if trained.is_dir() and Path(config.model).resolve() != trained.resolve():
+        logger.info("Running %s. The model that was trained is %s.", config.model, trained)
     return out.with_name(f"{out.name}-{kind}")
 
 

@@ -15,6 +15,7 @@ from agentsdk.engines.api import ApiClient
 from agentsdk.engines.vllm.launch import engine_of, serve_command, uses_vllm
 from agentsdk.engines.vllm.requirements import describe_server
 from agentsdk.errors import AgentSDKError, DataError
+from agentsdk.grading import bind_reward
 from agentsdk.policy import context_length
 from agentsdk.runner import check_agents
 from agentsdk.template import load_template
@@ -24,7 +25,7 @@ _PACKAGES = (
     *("agentsdk", "torch", "transformers", "peft"),
     *("ray", "vllm", "vllm-ascend", "torch-npu", "megatron-core"),
 )
-_PROMPTS_CHECKED = 200
+_ROWS_CHECKED = 200
 
 
 @dataclass(frozen=True)
@@ -84,14 +85,20 @@ def _devices(name: str | None) -> str:
 def _data(config: Config, source: object) -> str:
     rows = load_rows(source)
     check_agents(config, rows)
-    return f"{len(rows)} rows, with the fields that their agents need"
+    fine = f"{len(rows)} rows, with the fields that their agents need"
+    for place, row in enumerate(rows.take(range(min(len(rows), _ROWS_CHECKED)))):
+        try:
+            bind_reward(config, row)
+        except DataError as error:  # no failure: an agent may never call `grade`
+            return f"{fine}. But `self.grade` would fail on row {place}: {error}"
+    return fine
 
 
 def _fit(config: Config, policy: PolicyConfig) -> str:
     """Whether the template renders the first rows, and leaves room for a reply."""
     template, limit = load_template(policy, datetime.now(UTC)), context_length(policy)
     rows = load_rows(config.data.train)
-    first = enumerate(rows.take(range(min(len(rows), _PROMPTS_CHECKED))))
+    first = enumerate(rows.take(range(min(len(rows), _ROWS_CHECKED))))
     lengths = {
         i: len(template.prompt(row["raw_prompt"])) for i, row in first if "raw_prompt" in row
     }

@@ -57,25 +57,30 @@ def find_reward(config: Config, data_source: object) -> Callable[..., Any]:
     return REWARDS.resolve("math")
 
 
+def bind_reward(config: Config, fields: Mapping[str, Any]) -> "functools.partial[Any]":
+    """The row's reward, lacking only the response."""
+    reward = find_reward(config, fields.get("data_source"))
+    if "answer" in fields:  # rewards written for verl know it by another name
+        fields = {"ground_truth": fields["answer"], **fields}
+    if missing := missing_fields(reward, fields, leading=1):
+        raise DataError(
+            f"The reward {REWARDS.name_of(reward)} needs the field {missing[0]!r}, but the row "
+            f"has only {', '.join(sorted(fields))}. Add the column, or set `reward`."
+        )
+    return functools.partial(reward, **accepted_fields(reward, fields, leading=1))
+
+
 class Grader:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._threads = anyio.Semaphore(_GRADING_THREADS)
 
     async def grade(self, response: str, fields: Mapping[str, Any]) -> Any:
-        reward = find_reward(self._config, fields.get("data_source"))
-        if "answer" in fields:  # rewards written for verl know it by another name
-            fields = {"ground_truth": fields["answer"], **fields}
-        if missing := missing_fields(reward, fields, leading=1):
-            raise DataError(
-                f"The reward {REWARDS.name_of(reward)} needs the field {missing[0]!r}, but the row "
-                f"has only {', '.join(sorted(fields))}. Add the column, or set `reward`."
-            )
-        call = functools.partial(reward, response, **accepted_fields(reward, fields, leading=1))
+        call = functools.partial(bind_reward(self._config, fields), response)
         seconds = self._config.rollout.grade_timeout
         async with self._threads:  # waiting for a thread does not count against the deadline
             with anyio.move_on_after(seconds):
-                score = await call_off_loop(call, is_async=inspect.iscoroutinefunction(reward))
+                score = await call_off_loop(call, is_async=inspect.iscoroutinefunction(call))
                 components = as_components(score)
                 return components if isinstance(score, Mapping) else components["reward"]
         raise TimeoutError(f"The reward took more than rollout.grade_timeout, {seconds:g} s.")

@@ -104,6 +104,10 @@ async def with_retries(call: Callable[..., Awaitable[T]], *args: Any, retries: i
 
 
 def checked_sampling(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> Sampling:
+    if not isinstance(params, Mapping):
+        raise TypeError(
+            f"A reply takes sampling_params, not {params!r:.80}. To say something, use chat.add."
+        )
     try:
         return Sampling(**{**params, **overrides})
     except ValidationError as error:

@@ -38,6 +38,10 @@ class Reply:
     tool_calls: list[ToolCall] = field(default_factory=list)
     finish_reason: FinishReason = "stop"
 
+    def __str__(self) -> str:
+        """So that `f"{reply}"` in a prompt is what was said."""
+        return self.text
+
 
 @dataclass(frozen=True, slots=True)
 class Turn:

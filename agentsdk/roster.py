@@ -117,6 +117,6 @@ def _refuse_missing(who: str, missing: list[str], fields: Collection[str]) -> No
     if missing:
         prompt = " It is made from a `prompt` or `question` column." * (missing[0] == "raw_prompt")
         raise DataError(
-            f"{who} needs the field {missing[0]!r}, which not every row has.{prompt} "
-            f"The rows have: {', '.join(sorted(fields))}."
+            f"{who} needs the field {missing[0]!r}, which some or all rows lack.{prompt} "
+            f"The rows have: {', '.join(sorted(fields))}.{did_you_mean(missing[0], fields)}"
         )

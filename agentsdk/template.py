@@ -24,6 +24,7 @@ from agentsdk.tools.prompt import calls_as_text, tools_as_text
 
 Schemas = Sequence[dict[str, Any]]
 
+_RUN_MARKER = "checkpointed.json"
 _STAND_IN = "agentsdk-stand-in"
 _EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
 # Put inside a special token that a message merely spells out; the text is encoded in pieces there.
@@ -191,6 +192,7 @@ def _load_tokenizer(model: str) -> tuple[Any, list[int]]:
     from transformers import AutoTokenizer, GenerationConfig
     from transformers.utils import cached_file
 
+    _refuse_run_folder(Path(model))
     try:
         tokenizer = AutoTokenizer.from_pretrained(model)
     except (OSError, ValueError) as error:
@@ -199,3 +201,13 @@ def _load_tokenizer(model: str) -> tuple[Any, list[int]]:
     file = cached_file(model, "generation_config.json", _raise_exceptions_for_missing_entries=False)
     ends = GenerationConfig.from_pretrained(model).eos_token_id if file else None
     return tokenizer, [ends] if isinstance(ends, int) else list(ends or ())
+
+
+def _refuse_run_folder(model: Path) -> None:
+    if (model / _RUN_MARKER).is_file():
+        raise ConfigError(f"{model} is a run folder. Its model is {model / 'model'}.")
+    if not model.exists() and model.name == "model" and (model.parent / _RUN_MARKER).is_file():
+        raise ConfigError(
+            f"There is no {model}: a run writes its model when it reaches `steps`. "
+            "Resume it, or train again with steps= its last saved step."
+        )

@@ -15,7 +15,10 @@ from typing import Any, TypeVar
 
 import anyio
 
+from agentsdk.log import logger
+
 T = TypeVar("T")
+_STOPPING = "Stopping. A second Ctrl-C does not wait, and loses what is not saved."
 
 
 def run_sync(function: Callable[..., Awaitable[T]], *args: Any) -> T:
@@ -46,6 +49,7 @@ async def _until_signal(function: Callable[[], Awaitable[Any]]) -> tuple[list[An
         signals.append(number)
         if len(signals) > 1:
             raise _signal_exception(number)
+        loop.call_soon_threadsafe(logger.warning, _STOPPING)
         loop.call_soon_threadsafe(scope.cancel)
 
     with anyio.CancelScope() as scope:

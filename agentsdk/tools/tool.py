@@ -89,6 +89,8 @@ ToolSource = Tool | Callable[..., Any] | Mapping[str, Any]
 
 
 def as_tools(sources: Iterable[ToolSource]) -> dict[str, Tool]:
+    if callable(sources):
+        raise TypeError("Tools are given as a list, as in tools=[calculator].")
     tools: dict[str, Tool] = {}
     for source in sources:
         tool = _as_tool(source)

@@ -47,7 +47,9 @@ async def _serve(run_folder: Path, port: int) -> None:
     try:
         await web.TCPSite(runner, "127.0.0.1", port).start()
     except OSError as error:
-        raise ConfigError(f"Cannot listen on port {port}: {error}. Choose another.") from error
+        raise ConfigError(
+            f"Cannot listen on port {port}: {error}. Choose another, or 0 for any free one."
+        ) from error
     else:
         print(f"{run_folder} is at http://127.0.0.1:{runner.addresses[0][1]}/", flush=True)
         await anyio.sleep_forever()

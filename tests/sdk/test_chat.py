@@ -197,3 +197,29 @@ def test_mistakes_are_named(mistake, message):
 
     with pytest.raises(AssertionError, match=message):
         run_agent(agent, ROW, "x")
+
+
+def test_a_reply_in_a_prompt_is_its_text():
+    @agent_of
+    async def agent(self, params):
+        draft = await self.chat("solver", "hi").reply(params)
+        await self.chat("critic", f"Check: {draft}").reply(params)
+
+    rollout = run_agent(agent, ROW, "<think>Hm.</think>Six.")
+    assert rollout.samples[1].messages[0]["content"] == "Check: Six."
+
+
+@pytest.mark.parametrize(
+    ("slip", "hint"),
+    [
+        (lambda self: self.chat("solver", "hi").reply("hello"), "use chat.add"),
+        (lambda self: self.chat("solver", "hi", tools=len), "as a list"),
+        (lambda self: self.grade(None), "`await` missing"),
+    ],
+)
+def test_a_beginners_slip_is_named(slip, hint):
+    @agent_of
+    async def agent(self, params):
+        await slip(self)
+
+    assert hint in run_group(agent, ROW, "4")[0].error

@@ -2,6 +2,7 @@ import pytest
 import torch
 from anyio.to_thread import run_sync
 
+from agentsdk import Config
 from agentsdk.doctor import diagnose
 from agentsdk.engines.vllm.probes import load_tokenizer
 from tests.vllm.fake import FakeVllm, serving
@@ -23,6 +24,18 @@ def test_without_a_config_it_shows_versions_and_devices():
 
 def test_a_config_that_fits_has_no_failure(configure):
     assert failures(configure([], data=ROWS)) == {}
+
+
+def test_a_row_that_the_reward_cannot_grade_is_pointed_out(configure):
+    config = configure([], data={"train": [*ROWS["train"], {"prompt": "And 2 + 2?"}]})
+    (data,) = (finding for finding in diagnose(config) if finding.name == "data.train")
+    assert "would fail on row 1" in data.detail and "'answer'" in data.detail
+
+
+def test_a_run_folder_is_not_taken_for_its_model(tmp_path):
+    (tmp_path / "checkpointed.json").touch()
+    for model, hint in (tmp_path, "is a run folder"), (tmp_path / "model", "reaches `steps`"):
+        assert hint in failures(Config(model=str(model), data=ROWS))["policy default"]
 
 
 def test_every_misfit_is_reported_at_once(configure):

@@ -23,7 +23,7 @@ const CHARTS = [
     "Between the engine and the trainer",
   ],
   ["Reply length", /^rollout\/(reply_tokens)$/],
-  ["Failures, in rollouts", /^rollout\/(failed|timeout|empty|truncated)$/],
+  ["Failed or cut short, in rollouts", /^rollout\/(failed|timeout|empty|truncated)$/],
   ["Where the time goes, in seconds", /^time\/(?!step$)(.+)/],
 ];
 const TILES = [
