@@ -89,7 +89,7 @@ ALONE = ["agent=single_turn_agent", "agent_options={}", "rollout.prompts=4", "ro
 ACCURACY = {"accuracy": ("reward/mean", "eval/reward")}
 
 EXPERIMENTS = {
-    "trl": Experiment([*ALONE, "steps=10"], {"agentsdk": [], TRL: []}, ACCURACY),
+    "trl": Experiment([*ALONE, "steps=8"], {"agentsdk": [], TRL: []}, ACCURACY),
     "team": Experiment(
         [],
         {"group and role": [], "whole batch": ["algorithm.name=whole_batch"]},

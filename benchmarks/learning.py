@@ -25,7 +25,7 @@ from agentsdk import evaluate, load_config
 from agentsdk_trainers import train
 from benchmarks.experiments import EXPERIMENTS, TRL
 from benchmarks.step import describe_machine
-from benchmarks.workloads import QUICKSTART
+from benchmarks.workloads import QUICKSTART, WORKLOADS
 
 RUNS = Path("runs/learning")  # holds only the run under way
 
@@ -82,7 +82,7 @@ def train_trl(config, on_metrics):
         on_metrics(line)
 
     lines, model = [], config.out / "model"
-    train_with_trl(config, keep).save_model(str(model))
+    train_with_trl(config, keep, WORKLOADS["short"].trl_batch).save_model(str(model))
     return model, lines
 
 

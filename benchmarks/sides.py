@@ -63,14 +63,14 @@ def run_ours(report, mapping):
     train(config, on_metrics=on_metrics)
 
 
-def run_trl(report, mapping, micro_batch):
+def run_trl(report, mapping, *settings):
     from benchmarks.trl_side import train_with_trl
 
     def on_metrics(line):
         work = (line["train/tokens"], line["generated"])
         report(line | {"train/samples_skipped": 0, "work": {"sample": work, "train": work}})
 
-    train_with_trl(load_config(mapping), on_metrics, micro_batch)
+    train_with_trl(load_config(mapping), on_metrics, *settings)
 
 
 def count_distinct(samples):

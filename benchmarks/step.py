@@ -41,6 +41,7 @@ def parse_arguments():
     add("--steps", type=int, default=5, help="timed steps a side")
     add("--warmup", type=int, default=1, help="steps before those")
     add("--trl-batch", type=int, help="samples a backward pass in TRL")
+    add("--trl-generation", choices=("dynamic", "static", "continuous"), default="dynamic")
     add("--skipping", action="store_true", help="against ourselves with rewards free of noise")
     args = parser.parse_args()
     workload = WORKLOADS[args.workload]
@@ -67,7 +68,8 @@ def make_sides(args, folder):
     if workload.agent:
         other["trainer"] = config["trainer"] | {"share_prefixes": False}
         return ours, Side("agentsdk, unshared", run_ours, other)
-    return ours, Side(f"TRL {version('trl')}", run_trl, other, args.trl_batch or workload.trl_batch)
+    settings = args.trl_batch or workload.trl_batch, args.trl_generation
+    return ours, Side(f"TRL {version('trl')}", run_trl, other, *settings)
 
 
 def take_turns(sides, warmup, steps):

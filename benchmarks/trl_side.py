@@ -14,8 +14,22 @@ from agentsdk import load_rows
 from agentsdk.fields import accepted_fields
 from agentsdk.grading import as_components, find_reward
 
+GENERATION = {
+    "dynamic": {},
+    "static": {"cache_implementation": "static"},
+    # It shares whole blocks of a prefix. Left to itself, its cache takes half of the memory.
+    "continuous": {
+        "use_transformers_continuous_batching": True,
+        "transformers_continuous_batching_config": {
+            "num_blocks": 512,
+            "block_size": 32,
+            "max_batch_tokens": 512,
+        },
+    },
+}
 
-def train_with_trl(config, on_metrics, micro_batch=None):
+
+def train_with_trl(config, on_metrics, micro_batch, generation="dynamic"):
     """Gives the finished trainer. `on_metrics` gets a line after each step, under our names."""
     rows = load_rows(config.data.train)
     rows = [{"prompt": row["raw_prompt"], "answer": row["answer"]} for row in rows]
@@ -23,7 +37,7 @@ def train_with_trl(config, on_metrics, micro_batch=None):
     trainer = GRPOTrainer(
         model=config.model,
         reward_funcs=watcher.grade,
-        args=fastest_settings(config, micro_batch),
+        args=fastest_settings(config, micro_batch, generation),
         train_dataset=Dataset.from_list(rows),
         callbacks=[watcher],
     )
@@ -32,9 +46,8 @@ def train_with_trl(config, on_metrics, micro_batch=None):
     return trainer
 
 
-def fastest_settings(config, micro_batch):
+def fastest_settings(config, micro_batch, generation):
     samples = config.rollout.prompts * config.rollout.n
-    micro_batch = micro_batch or samples
     if samples % micro_batch:
         raise ValueError(f"TRL's micro-batch must divide the {samples} samples of a step.")
     return GRPOConfig(
@@ -61,6 +74,7 @@ def fastest_settings(config, micro_batch):
         activation_checkpointing=False,
         model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
         use_cache=True,
+        **GENERATION[generation],
         optim="adamw_torch_fused",
         dataloader_pin_memory=False,
         logging_strategy="no",

@@ -27,16 +27,14 @@ class Workload:
     reward: str = "last_number"
     agent: str | None = None
     """A class of this file. TRL cannot run those."""
-    trl_batch: int | None = None
-    """Samples a backward pass in TRL, by default all."""
+    trl_batch: int = 1
+    """Samples a backward pass in TRL. On a CPU it is fastest at some hundreds of tokens a pass."""
 
 
 WORKLOADS = {
-    "short": Workload(4, 8, 16),
-    # All 16 samples at once would not fit in 20 GB.
-    "long-prompts": Workload(2, 8, 48, "rlla-test.parquet", reward="rlla", trl_batch=4),
-    # Two micro-batches let TRL trim the padding of the shorter replies.
-    "long-answers": Workload(2, 4, 192, "gsm8k-train-2000.jsonl", trl_batch=4),
+    "short": Workload(4, 8, 16, trl_batch=8),
+    "long-prompts": Workload(2, 8, 48, "rlla-test.parquet", reward="rlla"),
+    "long-answers": Workload(2, 4, 192, "gsm8k-train-2000.jsonl", trl_batch=2),
     "team": Workload(2, 4, 12, agent="NoisyTeam"),
     "tool-chat": Workload(2, 4, 16, agent="ToolChat"),
 }
