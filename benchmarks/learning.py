@@ -66,7 +66,8 @@ def run_arm(experiment, arm, config, folder):
     keys = {title: key for title, (key, _) in experiment.curves.items()} | {"seconds": "time/step"}
     curves = {title: [round(line[key], 4) for line in lines] for title, key in keys.items()}
     after = measure(experiment, config, model)
-    return {"arm": arm, "seed": config.seed, "curves": curves, "after": after}
+    run = {"arm": arm, "seed": config.seed, "machine": describe_machine()}
+    return run | {"curves": curves, "after": after}
 
 
 def train_ours(config, on_metrics):
@@ -144,7 +145,7 @@ def open_results(path, config):
     """What earlier runs with these settings have written, or else an empty record."""
     settings = config.model_dump(mode="json", exclude_unset=True, exclude={"out", "data", "seed"})
     if not path.exists():
-        return {"machine": describe_machine(), "settings": settings, "runs": []}
+        return {"settings": settings, "runs": []}
     results = json.loads(path.read_text())
     if results["settings"] != settings:
         raise SystemExit(f"{path} has other settings. Delete it, or give another --results.")
