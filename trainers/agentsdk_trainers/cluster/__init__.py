@@ -23,7 +23,7 @@ def open_placement(config: Config) -> AbstractContextManager["Placement | None"]
         for policies in config.bases():
             if any(policy.trained for policy in policies.values()):
                 check_supported(config, policies)
-    import_extra("ray", "ray")
+    import_extra("ray", "megatron" if config.trainer.backend == "megatron" else "ray")
     from agentsdk_trainers.cluster.placement import place
 
     return place(config)
