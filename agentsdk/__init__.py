@@ -4,20 +4,20 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agentsdk.agent import Agent, CallResult, list_agents, register
-    from agentsdk.chat import Chat
-    from agentsdk.commands import Result, evaluate, rollout, view
+    from agentsdk.agent.agent import Agent, CallResult, list_agents, register
+    from agentsdk.agent.chat import Chat
+    from agentsdk.agent.endpoint import Endpoint
+    from agentsdk.agent.grading import register_reward
+    from agentsdk.commands.doctor import Finding, diagnose
+    from agentsdk.commands.rollouts import Result, evaluate, rollout, view
+    from agentsdk.commands.starter import init
     from agentsdk.config import Config
     from agentsdk.config.loading import load_config
     from agentsdk.data import load_rows
-    from agentsdk.doctor import Finding, diagnose
-    from agentsdk.endpoint import Endpoint
     from agentsdk.engines.base import Generation, Request
     from agentsdk.engines.vllm import parse_generation
     from agentsdk.errors import AgentSDKError, ConfigError, DataError, EngineError, RunError
-    from agentsdk.grading import register_reward
     from agentsdk.records import Baseline, Reply, Rollout, Sample, ToolCall, Turn
-    from agentsdk.starter import init
     from agentsdk.store import read_metrics, read_rollouts
     from agentsdk.tools.loading import open_tools
     from agentsdk.tools.mcp import mcp_tools
@@ -25,20 +25,20 @@ if TYPE_CHECKING:
 
 # Each name is imported when it is first used, so that `import agentsdk` costs next to nothing.
 _MODULES = {
-    "agent": ("Agent", "CallResult", "list_agents", "register"),
-    "chat": ("Chat",),
-    "commands": ("Result", "evaluate", "rollout", "view"),
+    "agent.agent": ("Agent", "CallResult", "list_agents", "register"),
+    "agent.chat": ("Chat",),
+    "commands.rollouts": ("Result", "evaluate", "rollout", "view"),
     "config": ("Config",),
     "config.loading": ("load_config",),
     "data": ("load_rows",),
-    "doctor": ("Finding", "diagnose"),
-    "endpoint": ("Endpoint",),
+    "commands.doctor": ("Finding", "diagnose"),
+    "agent.endpoint": ("Endpoint",),
     "engines.base": ("Generation", "Request"),
     "engines.vllm": ("parse_generation",),
     "errors": ("AgentSDKError", "ConfigError", "DataError", "EngineError", "RunError"),
-    "grading": ("register_reward",),
+    "agent.grading": ("register_reward",),
     "records": ("Baseline", "Reply", "Rollout", "Sample", "ToolCall", "Turn"),
-    "starter": ("init",),
+    "commands.starter": ("init",),
     "store": ("read_metrics", "read_rollouts"),
     "tools.loading": ("open_tools",),
     "tools.mcp": ("mcp_tools",),

@@ -11,14 +11,14 @@ from typing import Any
 import anyio
 import jinja2
 
-from agentsdk.agent import Agent
+from agentsdk.agent.agent import Agent
+from agentsdk.common.threads import run_sync
 from agentsdk.config.loading import load_config
 from agentsdk.data import load_rows
 from agentsdk.engines.base import Engine, Generation, Request, Weights
 from agentsdk.errors import RunError
 from agentsdk.records import Rollout
-from agentsdk.runner import Draw, Runner, check_agents
-from agentsdk.threads import run_sync
+from agentsdk.runner.runner import Draw, Runner, check_agents
 
 __all__ = ["ByteTokenizer", "ScriptedEngine", "run_agent", "run_group"]
 

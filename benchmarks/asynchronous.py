@@ -20,8 +20,9 @@ import anyio
 
 from agentsdk import Agent
 from agentsdk.engines.base import Engine, Generation
-from agentsdk_trainers import team, train
-from agentsdk_trainers.backends.local import LocalBackend
+from agentsdk_trainers import train
+from agentsdk_trainers.backends.transformers.local import LocalBackend
+from agentsdk_trainers.loop import models
 from tests.tiny import save_tiny_model
 
 SLOTS = 64  # replies that the engine decodes at once: all of one step
@@ -87,7 +88,7 @@ def simulate(model, out, steps, staleness):
     }
     ends = []
     with (
-        patch.object(team, "open_engine", lambda *_, **__: SleepingEngine()),
+        patch.object(models, "open_engine", lambda *_, **__: SleepingEngine()),
         patch.object(LocalBackend, "update", sleeping_update),
     ):
         run = train(config, agent=Guess, on_metrics=lambda _: ends.append(time.perf_counter()))

@@ -26,13 +26,13 @@ from synthetic import (
 )
 
 from agentsdk.config import DEFAULT_POLICY, Sampling
-from agentsdk.devices import Device, find_device
 from agentsdk.engines.base import Request
 from agentsdk.engines.embedded import EmbeddedEngine
+from agentsdk.models.devices import Device, find_device
 from agentsdk.records import Sample
-from agentsdk_trainers.backends.local import LocalBackend
-from agentsdk_trainers.pack_model import PackModel
-from agentsdk_trainers.packing import build_packs
+from agentsdk_trainers.backends.transformers.local import LocalBackend
+from agentsdk_trainers.backends.transformers.pack_model import PackModel
+from agentsdk_trainers.packing.trees import build_packs
 
 LR = 1e-6
 

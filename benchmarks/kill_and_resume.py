@@ -22,11 +22,11 @@ import transformers
 
 import agentsdk.engines.embedded
 import agentsdk.store.parquet
-import agentsdk_trainers.backends.local
-import agentsdk_trainers.launch
+import agentsdk_trainers.backends.transformers.local
+import agentsdk_trainers.loop.launch
 from agentsdk.store import read_metrics
-from tests.loop.toy import Pair, hard_to_resume, history, untimed, weight_gap
 from tests.tiny import save_tiny_model
+from tests.trainers.loop.toy import Pair, hard_to_resume, history, untimed, weight_gap
 
 # Each run is a fork of this process, which has done the imports and has started no thread.
 FORK = multiprocessing.get_context("fork")
@@ -124,6 +124,6 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     transformers.utils.logging.disable_progress_bar()
-    agentsdk.log.logger.setLevel(logging.ERROR)
+    agentsdk.common.log.logger.setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory() as temporary:
         sys.exit(0 if main(arguments.kills, arguments.seed, Path(temporary)) else 1)

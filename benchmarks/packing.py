@@ -18,12 +18,12 @@ import numpy as np
 import torch
 from synthetic import LogprobLoss, median_seconds, random_groups, random_model, seconds
 
-from agentsdk.devices import HOST
+from agentsdk.models.devices import HOST
 from agentsdk.records import Sample
-from agentsdk_trainers.attention import tree_attention
-from agentsdk_trainers.pack import Pack
-from agentsdk_trainers.pack_model import PackModel
-from agentsdk_trainers.packing import build_packs
+from agentsdk_trainers.backends.transformers.pack_model import PackModel
+from agentsdk_trainers.packing.attention import tree_attention
+from agentsdk_trainers.packing.pack import Pack
+from agentsdk_trainers.packing.trees import build_packs
 
 VOCABULARY, LARGE_VOCABULARY = 1000, 150_000
 SHAPES: dict[str, Callable[[int], tuple[int, int, int, int]]] = {

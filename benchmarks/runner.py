@@ -26,7 +26,7 @@ from aiohttp import web
 from agentsdk import Agent, Config, Generation
 from agentsdk.engines.base import Engine
 from agentsdk.engines.vllm import VllmEngine
-from agentsdk.runner import Draw, Runner
+from agentsdk.runner.runner import Draw, Runner
 
 PROMPT_TOKENS, REPLY_TOKENS, GROUP, CONCURRENCY = 1000, 128, 8, 256
 WORDS = [f"w{number}" for number in range(30_000)]

@@ -10,9 +10,9 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen2Config
 
 from agentsdk.config import Config
-from agentsdk.devices import Device
+from agentsdk.models.devices import Device
 from agentsdk.records import Sample, Turn
-from agentsdk_trainers.pack import Pack
+from agentsdk_trainers.packing.pack import Pack
 
 
 def random_model(device: Device, **shape: int) -> Any:

@@ -11,8 +11,8 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from agentsdk import load_rows
-from agentsdk.fields import accepted_fields
-from agentsdk.grading import as_components, find_reward
+from agentsdk.agent.fields import accepted_fields
+from agentsdk.agent.grading import as_components, find_reward
 
 GENERATION = {
     "dynamic": {},

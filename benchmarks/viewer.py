@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from agentsdk.records import Rollout
-from tests.viewer.runs import TOKENIZER, chromium, open_run, sample, viewer
+from tests.sdk.viewer.runs import TOKENIZER, chromium, open_run, sample, viewer
 
 SAMPLES, SIBLINGS, GROUP_SIZE = 100_000, 2, 10
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from agentsdk import Agent, load_config, load_rows
-from agentsdk.devices import HOST
+from agentsdk.models.devices import HOST
 from agentsdk_agents.rewards.rlla import rlla_reward
 from agentsdk_agents.solver_rewriter_selector import SolverRewriterSelector
 

@@ -69,7 +69,7 @@ def options(
 @app.command()
 def init(folder: Path) -> None:
     """Write a working agent, config and data to edit."""
-    from agentsdk.starter import init
+    from agentsdk.commands.starter import init
 
     init(folder)
     print(f"Wrote an agent, its test, a config and data to {folder}.")
@@ -95,12 +95,12 @@ def train(settings: Settings = None, shuffle: Shuffle = False, seed: ShuffleSeed
 @command_with_settings()
 def rollout(settings: Settings = None, shuffle: Shuffle = False, seed: ShuffleSeed = None) -> None:
     """Run every row of data.train once, with no training."""
-    from agentsdk import commands
     from agentsdk.cli import display
+    from agentsdk.commands import rollouts
 
     config = _config(settings, shuffle, seed)
     with display.progress("rows") as bar:
-        result = commands.rollout(config, on_progress=bar.show_count)
+        result = rollouts.rollout(config, on_progress=bar.show_count)
     display.metrics(result.metrics)
     print(f"Look at the rollouts with: agentsdk view {_quoted(result.out)}")
 
@@ -108,12 +108,12 @@ def rollout(settings: Settings = None, shuffle: Shuffle = False, seed: ShuffleSe
 @command_with_settings("eval")
 def evaluate(settings: Settings = None) -> None:
     """Evaluate on data.eval, or else on data.train."""
-    from agentsdk import commands
     from agentsdk.cli import display
+    from agentsdk.commands import rollouts
 
     config = _config(settings)
     with display.progress("rows") as bar:
-        result = commands.evaluate(config, on_progress=bar.show_count)
+        result = rollouts.evaluate(config, on_progress=bar.show_count)
     display.metrics(result.metrics)
     print(f"Look at the rollouts with: agentsdk view {_quoted(result.out)}")
 
@@ -136,7 +136,7 @@ def data(files: list[str]) -> None:
 @app.command()
 def agents() -> None:
     """List the agents that can be named."""
-    from agentsdk.agent import list_agents
+    from agentsdk.agent.agent import list_agents
 
     known = list_agents()
     width = max(map(len, known), default=0)
@@ -153,7 +153,7 @@ def agents() -> None:
 def doctor(settings: Settings = None) -> None:
     """Show versions and devices, and check that the parts of a config fit together."""
     from agentsdk.cli import display
-    from agentsdk.doctor import diagnose
+    from agentsdk.commands.doctor import diagnose
 
     healthy = True
     with display.warnings():
@@ -170,10 +170,10 @@ def view(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8765,
 ) -> None:
     """Serve a page that shows a run, live, on this machine alone."""
-    from agentsdk import commands
+    from agentsdk.commands import rollouts
 
     hints.refuse_folder_of_runs(run)
-    commands.view(run, port)
+    rollouts.view(run, port)
 
 
 def _quoted(path: Path) -> str:

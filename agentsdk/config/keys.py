@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from agentsdk.common.limits import CONFIG
 from agentsdk.config.data import DATA_KEYS
 from agentsdk.config.rollout import EvalConfig, Sampling
 from agentsdk.config.run import Config
 from agentsdk.errors import ConfigError, did_you_mean
-from agentsdk.limits import CONFIG
 
 Key = tuple[str, ...]
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from agentsdk.common.limits import CONFIG, LimitError
 from agentsdk.config.keys import Key, conform, parse_override
 from agentsdk.config.paths import with_absolute_paths
 from agentsdk.config.run import Config
 from agentsdk.data.text import read_lines
 from agentsdk.errors import ConfigError, DataError
-from agentsdk.limits import CONFIG, LimitError
 from agentsdk.store.files import FORMAT
 from agentsdk.store.record import RECORD
 

@@ -14,10 +14,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from agentsdk.common.limits import MIB, ROW
 from agentsdk.data.layout import KNOWN_COLUMNS, Row, column_name, make_row
 from agentsdk.data.parts import Part, narrow_fields
 from agentsdk.errors import DataError
-from agentsdk.limits import MIB, ROW
 
 _BATCH_ROWS = 512
 _SMALL_FILE_ROWS = 10_000

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from agentsdk.common.limits import JSON_DOCUMENT, ROW, LimitError
 from agentsdk.data.layout import KNOWN_COLUMNS, PROMPT_COLUMNS, column_name
 from agentsdk.data.text import read_lines
 from agentsdk.errors import DataError
-from agentsdk.limits import JSON_DOCUMENT, ROW, LimitError
 
 _SPACE = re.compile(r"\s*")
 

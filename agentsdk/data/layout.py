@@ -10,9 +10,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from agentsdk.common.limits import ROW
+from agentsdk.common.log import warn_once
 from agentsdk.errors import DataError
-from agentsdk.limits import ROW
-from agentsdk.log import warn_once
 
 Row = dict[str, Any]
 

@@ -1,6 +1,6 @@
 """The order of the rows, as a pure function: there is no state to save and no list to shuffle."""
 
-from agentsdk.seeds import derive_seed
+from agentsdk.common.seeds import derive_seed
 
 _ROUNDS = 12  # fewer leave the permutations of a handful of rows unevenly likely
 

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
+from agentsdk.common.log import warn_once
 from agentsdk.config.data import IN_MEMORY
 from agentsdk.data.json_files import read_json, read_json_lines
 from agentsdk.data.layout import Row
 from agentsdk.data.parts import FieldsByAgent, Part, RecordPart, narrow_fields
 from agentsdk.data.tables import read_table
 from agentsdk.errors import DataError, did_you_mean
-from agentsdk.log import warn_once
 
 _READERS = {
     ".jsonl": read_json_lines,

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from agentsdk.common.limits import ROW
+from agentsdk.common.log import logger
 from agentsdk.data.layout import KNOWN_COLUMNS, column_name
 from agentsdk.data.text import read_lines
 from agentsdk.errors import DataError
-from agentsdk.limits import ROW
-from agentsdk.log import logger
 
 _DELIMITERS = ",\t;|"
 _LINES_TO_SEARCH = 50

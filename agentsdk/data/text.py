@@ -8,9 +8,9 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from agentsdk.common.limits import MIB, Limit, LimitError
+from agentsdk.common.log import warn_once
 from agentsdk.errors import DataError
-from agentsdk.limits import MIB, Limit, LimitError
-from agentsdk.log import warn_once
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

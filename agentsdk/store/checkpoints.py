@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from agentsdk.common.log import logger
 from agentsdk.errors import RunError
-from agentsdk.log import logger
 from agentsdk.store.files import Damaged, read_versioned, sync, write_versioned, writing
 
 MANIFEST = "manifest.json"

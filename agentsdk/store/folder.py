@@ -7,9 +7,9 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
+from agentsdk.common.log import logger
 from agentsdk.config import Config
 from agentsdk.errors import ConfigError, RunError
-from agentsdk.log import logger
 from agentsdk.records import Rollout
 from agentsdk.store.checkpoints import Checkpoint, Checkpoints
 from agentsdk.store.files import replacing, write_versioned, writing

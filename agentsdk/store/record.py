@@ -8,11 +8,11 @@ from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
+from agentsdk.common.log import logger
 from agentsdk.config import DEFAULT_POLICY, Config, DataConfig, PolicyConfig
 from agentsdk.config.policy import ModelKeys
 from agentsdk.config.section import Section
 from agentsdk.errors import ConfigError
-from agentsdk.log import logger
 from agentsdk.store.files import read_versioned
 
 RECORD = "config.json"

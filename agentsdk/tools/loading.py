@@ -10,8 +10,8 @@ from contextlib import (
 )
 from typing import Any
 
+from agentsdk.common.log import warn_once
 from agentsdk.errors import DataError
-from agentsdk.log import warn_once
 from agentsdk.tools.tool import Tool, ToolSource, as_tools
 
 

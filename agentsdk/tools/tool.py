@@ -14,13 +14,13 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
+from agentsdk.agent.grading import finite_number
+from agentsdk.common.limits import TOOL_RESULT
+from agentsdk.common.registry import load_object
+from agentsdk.common.threads import call_off_loop, gather
 from agentsdk.config.tools import ToolsConfig
 from agentsdk.errors import AgentSDKError, ConfigError, did_you_mean
-from agentsdk.grading import finite_number
-from agentsdk.limits import TOOL_RESULT
 from agentsdk.records import ToolCall
-from agentsdk.registry import load_object
-from agentsdk.threads import call_off_loop, gather
 
 
 @dataclass(frozen=True, slots=True)

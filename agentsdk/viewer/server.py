@@ -8,9 +8,9 @@ import anyio
 from aiohttp import web
 from pydantic import BaseModel, ValidationError
 
+from agentsdk.common.threads import in_thread, run_sync
 from agentsdk.errors import AgentSDKError, ConfigError
 from agentsdk.store.files import strict_json
-from agentsdk.threads import in_thread, run_sync
 from agentsdk.viewer.queries import GroupQuery, SampleQuery, Search
 from agentsdk.viewer.run import RunView
 

@@ -7,7 +7,7 @@ import pytest
 
 from agentsdk import Agent
 from agentsdk.testing import ScriptedEngine, run_agent, run_group
-from agentsdk_trainers.advantages import assign_advantages
+from agentsdk_trainers.algorithms.advantages import assign_advantages
 from tests.scripted import ROW, agent_of, config_of, repeat_of, text_of, trained_texts
 
 END = "<|im_end|>"

@@ -1,15 +1,16 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests import ROOT
 
 
 @pytest.mark.slow
 def test_both_sides_do_the_same_work_but_for_sharing(tiny_model):
     command = ["-m", "benchmarks.step", "short", "--model", tiny_model(), "--steps=1", "--warmup=1"]
-    root = Path(__file__).parents[2]
+    root = ROOT
     run = subprocess.run([sys.executable, *command], cwd=root, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 

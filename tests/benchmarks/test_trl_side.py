@@ -5,7 +5,7 @@ import pytest
 from agentsdk import load_config
 from agentsdk.store import read_rollouts
 from agentsdk_trainers import train
-from tests.loop.toy import toy_config, weight_gap
+from tests.trainers.loop.toy import toy_config, weight_gap
 
 
 def loud_reward(response):

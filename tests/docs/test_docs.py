@@ -3,22 +3,21 @@ import re
 import runpy
 import sys
 import types
-from pathlib import Path
 
 import pytest
 
 import agentsdk
 import agentsdk_agents
 import agentsdk_trainers
-from agentsdk.agent import AGENTS
-from agentsdk.grading import REWARDS
-from agentsdk.runner import check_agents
+from agentsdk.agent.agent import AGENTS
+from agentsdk.agent.grading import REWARDS
+from agentsdk.runner.runner import check_agents
+from tests import ROOT
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CLUSTER_RECIPES = ("ascend.toml", "cuda.toml")
 PUBLIC = ("agentsdk", "agentsdk.testing", "agentsdk_agents", "agentsdk_trainers")
-SHOWN_AS_INTERNAL = {("agentsdk_trainers.packing", "build_packs")}
+SHOWN_AS_INTERNAL = {("agentsdk_trainers.packing.trees", "build_packs")}
 CONFIGS = [
     path for path in sorted(ROOT.glob("examples/*/*.toml")) if path.name not in CLUSTER_RECIPES
 ]

@@ -6,14 +6,14 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from agentsdk.agent import Agent
+    from agentsdk.agent.agent import Agent
     from agentsdk.config import Config
-    from agentsdk_trainers.advantages import Batch, assign_advantages, register_estimator
+    from agentsdk_trainers.algorithms.advantages import Batch, assign_advantages, register_estimator
+    from agentsdk_trainers.algorithms.loss import Tokens, register_loss
     from agentsdk_trainers.backends import open_backend
     from agentsdk_trainers.backends.base import Scores
-    from agentsdk_trainers.launch import TrainResult
-    from agentsdk_trainers.loss import Tokens, register_loss
-    from agentsdk_trainers.trainer import Trainer
+    from agentsdk_trainers.loop.launch import TrainResult
+    from agentsdk_trainers.loop.trainer import Trainer
 
 __all__ = [
     "Batch",
@@ -30,12 +30,12 @@ __all__ = [
 
 # Loaded on first use, so that a rollout worker need not import torch.
 _MODULES = {
-    "advantages": ("Batch", "assign_advantages", "register_estimator"),
+    "algorithms.advantages": ("Batch", "assign_advantages", "register_estimator"),
     "backends": ("open_backend",),
     "backends.base": ("Scores",),
-    "launch": ("TrainResult",),
-    "loss": ("Tokens", "register_loss"),
-    "trainer": ("Trainer",),
+    "loop.launch": ("TrainResult",),
+    "algorithms.loss": ("Tokens", "register_loss"),
+    "loop.trainer": ("Trainer",),
 }
 
 
@@ -46,9 +46,9 @@ def train(
     on_metrics: Callable[[dict[str, Any]], None] | None = None,
 ) -> "TrainResult":
     """Train, or go on from the checkpoint in `config.out`. `on_metrics` gets each new line."""
+    from agentsdk.common.threads import run_sync
     from agentsdk.config.loading import load_config
-    from agentsdk.threads import run_sync
-    from agentsdk_trainers.launch import run_training
+    from agentsdk_trainers.loop.launch import run_training
 
     return run_sync(run_training, load_config(config), agent, on_metrics)
 

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from agentsdk.models import SCORE_OPTIONS
+from agentsdk.models.loading import SCORE_OPTIONS
 
 Ints = NDArray[np.int64]
 

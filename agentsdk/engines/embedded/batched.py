@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from agentsdk.devices import HOST
 from agentsdk.engines.embedded.attention import (
     MAX_QUERIES,
     Block,
@@ -23,6 +22,7 @@ from agentsdk.engines.embedded.attention import (
 from agentsdk.engines.embedded.decoder import Decoder, Job, Logits
 from agentsdk.engines.embedded.few_rows import FEW_ROWS, multiplying_few_rows
 from agentsdk.engines.embedded.tree import Path, PrefixTree
+from agentsdk.models.devices import HOST
 
 STEP_TOKENS = 2048
 """Tokens a step, which bounds the activations."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from agentsdk.engines.base import Request
-from agentsdk.models import use_policy
+from agentsdk.models.loading import use_policy
 
 
 @dataclass(slots=True, eq=False)

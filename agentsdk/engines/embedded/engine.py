@@ -12,16 +12,16 @@ import numpy as np
 from torch import nn
 from transformers import AutoTokenizer
 
+from agentsdk.common.threads import in_model_thread, in_thread
 from agentsdk.config import Config, PolicyConfig, Sampling
-from agentsdk.devices import find_device
 from agentsdk.engines.base import Ending, Engine, Generation, Request, Scorer, Weights
 from agentsdk.engines.embedded.decoder import Decoder, Job
 from agentsdk.engines.embedded.probe import choose_decoder
 from agentsdk.engines.embedded.sampling import sample
 from agentsdk.engines.embedded.weights import copy_weights
 from agentsdk.errors import EngineError, RunError
-from agentsdk.models import load_model, named_weights
-from agentsdk.threads import in_model_thread, in_thread
+from agentsdk.models.devices import find_device
+from agentsdk.models.loading import load_model, named_weights
 
 T = TypeVar("T")
 

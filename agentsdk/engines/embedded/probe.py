@@ -7,12 +7,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from agentsdk.common.log import warn_once
 from agentsdk.config import EngineConfig, Sampling
 from agentsdk.engines.base import Request
 from agentsdk.engines.embedded.batched import TILE, BatchedDecoder, TiledDecoder
 from agentsdk.engines.embedded.decoder import Decoder, Job
 from agentsdk.engines.embedded.plain import PlainDecoder
-from agentsdk.log import warn_once
 
 D = TypeVar("D", bound=Decoder)
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from agentsdk.common.seeds import derive_seed
 from agentsdk.engines.embedded.decoder import Job, Logits
 from agentsdk.errors import RunError
-from agentsdk.seeds import derive_seed
 
 _GRAINS = 2**48
 """Probability is summed in whole grains: exact, and so the same on every run of any device."""

@@ -13,6 +13,8 @@ from typing import Self
 
 import anyio
 
+from agentsdk.common.log import logger, warn_once
+from agentsdk.common.threads import in_thread
 from agentsdk.config import Config, PolicyConfig, Sampling
 from agentsdk.engines.base import Engine, Generation, Request, Scorer, Weights
 from agentsdk.engines.vllm import probes
@@ -22,8 +24,6 @@ from agentsdk.engines.vllm.requirements import check_context, check_trainable
 from agentsdk.engines.vllm.server import ModelCard, ServerError
 from agentsdk.engines.vllm.updates import Updates
 from agentsdk.errors import EngineError, RunError
-from agentsdk.log import logger, warn_once
-from agentsdk.threads import in_thread
 
 _OPEN_FILES = 1 << 16
 _FAREWELL_SECONDS = 2

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Protocol
 
 from agentsdk.config import Config, EngineConfig, PolicyConfig
-from agentsdk.devices import Device, find_device, reserved_ports
 from agentsdk.errors import ConfigError
+from agentsdk.models.devices import Device, find_device, reserved_ports
 
 LOOPBACK = "127.0.0.1"
 EXTENSION = "agentsdk_worker.Extension"

@@ -5,10 +5,10 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 
+from agentsdk.common.log import logger
 from agentsdk.engines.vllm.launch import StartedServer
 from agentsdk.engines.vllm.server import Server
 from agentsdk.errors import AgentSDKError, EngineError, RunError
-from agentsdk.log import logger
 
 _CHECK_SECONDS = 5.0
 _RECHECK_SECONDS = 0.5

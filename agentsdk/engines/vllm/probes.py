@@ -8,12 +8,12 @@ from typing import Any
 import anyio
 from pydantic import BaseModel
 
+from agentsdk.common.threads import in_thread
 from agentsdk.config import Sampling, TrainerConfig
-from agentsdk.devices import HOST
 from agentsdk.engines.base import Generation, Scorer
 from agentsdk.engines.vllm.server import Server, WorkerState, retrying
 from agentsdk.errors import EngineError, RunError
-from agentsdk.threads import in_thread
+from agentsdk.models.devices import HOST
 
 _COLDEST = 0.01  # vLLM raises a lower temperature to this
 _MODE_PROMPTS = ([17, 93, 41], [88, 5, 60, 23], [71])

@@ -5,9 +5,9 @@ from typing import Any
 
 import orjson
 
+from agentsdk.common.limits import SERVER_REPLY, LimitError
 from agentsdk.engines.base import Ending, Generation
 from agentsdk.errors import EngineError
-from agentsdk.limits import SERVER_REPLY, LimitError
 
 _MINUS_INFINITY = -9999
 _ID_LIMIT = 2**31

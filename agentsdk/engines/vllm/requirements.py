@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Mapping, Sequence
 
 from agentsdk.config import Config, PolicyConfig
-from agentsdk.devices import HOST
 from agentsdk.engines.vllm import probes
 from agentsdk.engines.vllm.launch import EXTENSION, EXTENSION_FOLDER, engine_of
 from agentsdk.engines.vllm.server import Server
 from agentsdk.errors import ConfigError, EngineError
+from agentsdk.models.devices import HOST
 
 _PROBE_SECONDS = 60
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 
 from agentsdk.config import LoraConfig
-from agentsdk.devices import find_device
 from agentsdk.engines.base import NamedTensors
 from agentsdk.engines.vllm.extension.agentsdk_worker import Channel, block_of, checksum
 from agentsdk.errors import ConfigError
-from agentsdk.shards import in_buckets, write_shards
+from agentsdk.models.devices import find_device
+from agentsdk.models.shards import in_buckets, write_shards
 from agentsdk.store.files import writing
 
 BUCKET_BYTES = 256 << 20

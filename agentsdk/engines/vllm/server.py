@@ -9,11 +9,11 @@ import aiohttp
 import orjson
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from agentsdk.common.limits import SERVER_REPLY, LimitError
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
 from agentsdk.engines.vllm.replies import excerpt, parse_generation, parse_json
 from agentsdk.errors import EngineError
-from agentsdk.limits import SERVER_REPLY, LimitError
 
 T = TypeVar("T")
 

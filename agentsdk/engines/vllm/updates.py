@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from agentsdk.common.log import logger
+from agentsdk.common.threads import in_thread
 from agentsdk.config import Config, PolicyConfig
 from agentsdk.engines.base import Weights
 from agentsdk.engines.vllm.launch import engine_of
 from agentsdk.engines.vllm.pool import Member, Pool
 from agentsdk.engines.vllm.server import Server
 from agentsdk.errors import EngineError, RunError
-from agentsdk.log import logger
-from agentsdk.threads import in_thread
 
 if TYPE_CHECKING:
     from agentsdk.engines.vllm.broadcast import Broadcaster

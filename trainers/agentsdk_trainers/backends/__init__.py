@@ -15,7 +15,7 @@ def open_backend(
 ) -> "Backend":
     """The back end that `trainer.backend` names, for the policies of one base."""
     if config.trainer.backend == "local":
-        from agentsdk_trainers.backends.local import LocalBackend
+        from agentsdk_trainers.backends.transformers.local import LocalBackend
 
         return LocalBackend(config, policies)
     if placement is None:

@@ -8,7 +8,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from agentsdk.engines.base import Weights
-from agentsdk_trainers.pack import Floats, Pack
+from agentsdk_trainers.packing.pack import Floats, Pack
 
 
 @dataclass(frozen=True, slots=True)

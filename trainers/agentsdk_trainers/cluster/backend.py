@@ -16,7 +16,7 @@ from agentsdk.engines.base import NamedTensors
 from agentsdk.errors import AgentSDKError, RunError
 from agentsdk_trainers.backends.base import Loss, Scores
 from agentsdk_trainers.cluster.planner import cost, plan_shares, share_packs
-from agentsdk_trainers.pack import Pack
+from agentsdk_trainers.packing.pack import Pack
 
 T = TypeVar("T")
 Calls = Sequence[Any]

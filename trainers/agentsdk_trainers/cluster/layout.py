@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from agentsdk.config import Config
-from agentsdk.devices import HOST, OWN_ADDRESS_VARIABLES, Device
 from agentsdk.engines.vllm import uses_vllm
 from agentsdk.errors import ConfigError
+from agentsdk.models.devices import HOST, OWN_ADDRESS_VARIABLES, Device
 
 _ALWAYS_FORWARDED = (
     "AGENTSDK_*",

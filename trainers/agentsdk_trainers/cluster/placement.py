@@ -10,12 +10,12 @@ from typing import NoReturn
 import anyio
 import ray
 
-from agentsdk.agent import Agent
+from agentsdk.agent.agent import Agent
 from agentsdk.config import Config, PolicyConfig
-from agentsdk.devices import HOST, Device, cluster_device
 from agentsdk.engines.base import Engine
 from agentsdk.engines.vllm import Launcher
-from agentsdk.runner import Runner
+from agentsdk.models.devices import HOST, Device, cluster_device
+from agentsdk.runner.runner import Runner
 from agentsdk_trainers.cluster.backend import RayBackend
 from agentsdk_trainers.cluster.connection import connect, unproxied
 from agentsdk_trainers.cluster.driver_code import DriverCode

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from agentsdk_trainers.pack import Pack
+from agentsdk_trainers.packing.pack import Pack
 
 # In a model of a few billion weights, attending to this many tokens costs as much as the
 # rest of one token's pass.

@@ -16,9 +16,9 @@ import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from agentsdk.config import Config, PolicyConfig
-from agentsdk.devices import HOST, find_device
 from agentsdk.engines.base import NamedTensors
 from agentsdk.errors import RunError
+from agentsdk.models.devices import HOST, find_device
 from agentsdk_trainers.cluster.driver_code import DriverCode
 
 _BUCKET_BYTES = 256 * 2**20
@@ -64,7 +64,7 @@ class Rank:
 
             self._backend = MegatronBackend(self._config, policies)
         else:
-            from agentsdk_trainers.backends.fsdp import FsdpBackend
+            from agentsdk_trainers.backends.transformers.fsdp import FsdpBackend
 
             self._backend = FsdpBackend(self._config, policies)
         self._device.free_cache()

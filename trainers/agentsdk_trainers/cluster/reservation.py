@@ -7,8 +7,8 @@ from typing import Any, Self
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from agentsdk.devices import Device
 from agentsdk.errors import ConfigError
+from agentsdk.models.devices import Device
 
 # Long enough for a run that has just ended to let go of its devices.
 _WAIT_SECONDS = 20

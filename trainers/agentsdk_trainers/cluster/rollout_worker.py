@@ -7,13 +7,13 @@ from datetime import datetime
 
 from ray import cloudpickle
 
-from agentsdk.agent import AGENTS, Agent
+from agentsdk.agent.agent import AGENTS, Agent
+from agentsdk.agent.grading import REWARDS
 from agentsdk.config import Config
 from agentsdk.engines.base import Engine, Generation, Request, Weights
 from agentsdk.errors import ConfigError
-from agentsdk.grading import REWARDS
 from agentsdk.records import Rollout
-from agentsdk.runner import Draw, Runner
+from agentsdk.runner.runner import Draw, Runner
 from agentsdk_trainers.cluster.driver_code import DriverCode
 
 Call = tuple[int, Request | None]

@@ -11,14 +11,14 @@ import anyio
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
-from agentsdk.agent import Agent
+from agentsdk.agent.agent import Agent
+from agentsdk.common.log import logger
+from agentsdk.common.threads import gather
 from agentsdk.config import Config
 from agentsdk.engines.base import Engine, Generation, Request
 from agentsdk.errors import RunError
-from agentsdk.log import logger
 from agentsdk.records import Rollout
-from agentsdk.runner import Draw, Runner
-from agentsdk.threads import gather
+from agentsdk.runner.runner import Draw, Runner
 from agentsdk_trainers.cluster.driver_code import DriverCode
 from agentsdk_trainers.cluster.reservation import Reservation
 from agentsdk_trainers.cluster.rollout_worker import RolloutWorker, pickle_definitions

@@ -8,8 +8,8 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 
 from agentsdk.config import Config, PolicyConfig
-from agentsdk.devices import find_device
 from agentsdk.engines.vllm import ServerProcess
+from agentsdk.models.devices import find_device
 from agentsdk_trainers.cluster.driver_code import DriverCode
 
 

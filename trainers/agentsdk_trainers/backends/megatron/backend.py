@@ -16,16 +16,16 @@ from torch import Tensor, nn
 from transformers import AutoConfig
 
 from agentsdk.config import Config, PolicyConfig
-from agentsdk.devices import HOST, find_device
 from agentsdk.engines.base import Weights
+from agentsdk.models.devices import HOST, find_device
 from agentsdk_trainers.backends.base import Loss, Scores
-from agentsdk_trainers.backends.local import LocalWeights
 from agentsdk_trainers.backends.megatron import transfer
 from agentsdk_trainers.backends.megatron.layout import Piece
 from agentsdk_trainers.backends.megatron.model import TreeModel
 from agentsdk_trainers.backends.megatron.optimizer import MOMENTS, ShardedAdamW
 from agentsdk_trainers.backends.megatron.support import check_supported
-from agentsdk_trainers.pack import Pack
+from agentsdk_trainers.backends.transformers.local import LocalWeights
+from agentsdk_trainers.packing.pack import Pack
 
 T = TypeVar("T")
 

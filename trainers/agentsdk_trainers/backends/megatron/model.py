@@ -21,11 +21,11 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from agentsdk.config.trainer import TrainerConfig
-from agentsdk.devices import Device
-from agentsdk_trainers.attention import Attention, tree_attention
+from agentsdk.models.devices import Device
 from agentsdk_trainers.backends.megatron.layout import Layout, Piece
-from agentsdk_trainers.logprobs import TokenScores, chunk_rows, token_scores
-from agentsdk_trainers.pack import Ints, Pack
+from agentsdk_trainers.packing.attention import Attention, tree_attention
+from agentsdk_trainers.packing.logprobs import TokenScores, chunk_rows, token_scores
+from agentsdk_trainers.packing.pack import Ints, Pack
 
 
 class TreeModel(GPTModel):  # type: ignore[misc]

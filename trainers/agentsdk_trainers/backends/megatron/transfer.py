@@ -28,9 +28,9 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from agentsdk.devices import Device
 from agentsdk.engines.base import NamedTensors
 from agentsdk.errors import ConfigError
+from agentsdk.models.devices import Device
 from agentsdk_trainers.backends.megatron.layout import Piece
 from agentsdk_trainers.backends.saving import load_tensors, save_tensors
 

@@ -1,0 +1,1 @@
+"""What an agent's `run` touches: the agent, its chats, rewards and the recording endpoint."""

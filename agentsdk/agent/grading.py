@@ -1,0 +1,86 @@
+"""Rewards as named components, and the reward functions that give them."""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import anyio
+
+from agentsdk.agent.fields import accepted_fields, missing_fields
+from agentsdk.common.log import warn_once
+from agentsdk.common.registry import Registry
+from agentsdk.common.threads import call_off_loop
+from agentsdk.config import Config
+from agentsdk.errors import DataError
+from agentsdk.records import Rewards
+
+Score = float | Mapping[str, float | None] | None
+Components = dict[str, float | None]
+"""None is an absent component. It hides one of the same name that would be inherited."""
+
+REWARDS: Registry[Callable[..., Any]] = Registry("reward")
+register_reward = REWARDS.register
+
+_GRADING_THREADS = 64
+
+
+def as_components(score: Any) -> Components:
+    named = score if isinstance(score, Mapping) else {"reward": score}
+    return {
+        str(name): None if value is None else finite_number(value, f"The reward {name!r}")
+        for name, value in named.items()
+    }
+
+
+def present(components: Components) -> Rewards:
+    return {name: value for name, value in components.items() if value is not None}
+
+
+def finite_number(value: Any, what: str) -> float:
+    if not hasattr(value, "__float__") or isinstance(value, str):
+        raise TypeError(f"{what} must be a number, not {type(value).__name__}: {value!r:.80}")
+    if not math.isfinite(value):
+        raise ValueError(f"{what} is {value}. It must be finite, or None where it is unknown.")
+    return float(value)
+
+
+def find_reward(config: Config, data_source: object) -> Callable[..., Any]:
+    """The configured reward, or the one named like the row's `data_source`, or `math`."""
+    if config.reward:
+        return REWARDS.resolve(config.reward)
+    if data_source in REWARDS.names():
+        return REWARDS.resolve(str(data_source))
+    if data_source is not None:
+        warn_once(f"No reward is named like the data_source {data_source!r}, so 'math' grades it.")
+    return REWARDS.resolve("math")
+
+
+def bind_reward(config: Config, fields: Mapping[str, Any]) -> "functools.partial[Any]":
+    """The row's reward, lacking only the response."""
+    reward = find_reward(config, fields.get("data_source"))
+    if "answer" in fields:  # rewards written for verl know it by another name
+        fields = {"ground_truth": fields["answer"], **fields}
+    if missing := missing_fields(reward, fields, leading=1):
+        raise DataError(
+            f"The reward {REWARDS.name_of(reward)} needs the field {missing[0]!r}, but the row "
+            f"has only {', '.join(sorted(fields))}. Add the column, or set `reward`."
+        )
+    return functools.partial(reward, **accepted_fields(reward, fields, leading=1))
+
+
+class Grader:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._threads = anyio.Semaphore(_GRADING_THREADS)
+
+    async def grade(self, response: str, fields: Mapping[str, Any]) -> Any:
+        call = functools.partial(bind_reward(self._config, fields), response)
+        seconds = self._config.rollout.grade_timeout
+        async with self._threads:  # waiting for a thread does not count against the deadline
+            with anyio.move_on_after(seconds):
+                score = await call_off_loop(call, is_async=inspect.iscoroutinefunction(call))
+                components = as_components(score)
+                return components if isinstance(score, Mapping) else components["reward"]
+        raise TimeoutError(f"The reward took more than rollout.grade_timeout, {seconds:g} s.")

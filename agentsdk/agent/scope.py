@@ -1,0 +1,175 @@
+"""The state of a rollout in progress: a tree of agents and their chats, and its rewards."""
+
+import asyncio
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import anyio
+import orjson
+
+from agentsdk.agent.endpoint import Endpoint
+from agentsdk.agent.grading import Components, Score, as_components, present
+from agentsdk.common.log import warn_once
+from agentsdk.common.seeds import derive_seed
+from agentsdk.config import Sampling
+from agentsdk.engines.base import Generation, Request
+from agentsdk.errors import EngineError, RunError
+from agentsdk.policies.policy import Policy
+from agentsdk.records import TOOL_COMPONENT, Sample, Turn
+
+if TYPE_CHECKING:
+    from agentsdk.runner.runner import Runner
+
+NOT_GIVEN: Any = object()
+_MAX_REPLIES_WITHOUT_ROOM = 100
+
+
+@dataclass
+class LiveRollout:
+    """What all the agents of one rollout share."""
+
+    runner: "Runner"
+    rollout_id: str
+    group_id: str
+    row: int
+    step: int
+    evaluation: bool
+    seed: int
+    group_seed: int
+    logged: dict[str, list[float]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    without_room: Counter[str] = field(default_factory=Counter)
+    """How often each chat was asked for a reply that it had no room for."""
+    replies_asked: int = 0
+    ended: bool = False
+    cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
+    fault: RunError | EngineError | None = None
+    """Kept here too, so that an agent's own `except` cannot hide it from the runner."""
+
+    @contextmanager
+    def noting_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (RunError, EngineError) as error:
+            if not isinstance(self.fault, RunError):
+                self.fault = error
+            raise
+
+    async def generate(
+        self, policy: Policy, ids: list[int], sampling: Sampling, role: str, chat_id: str, turn: int
+    ) -> Generation:
+        """A task that outlives the rollout is cancelled here: it must not add to the outcome."""
+        seed = derive_seed(self.seed, chat_id, turn)
+        request = Request(
+            ids, sampling, seed, policy.name, role, self.group_id, self.rollout_id, chat_id
+        )
+        if not self.ended:
+            with self.noting_faults(), anyio.CancelScope() as call:
+                self.cleanup.callback(call.cancel)
+                generation = await policy.generate(request)
+                if not self.ended:
+                    return generation
+        raise asyncio.CancelledError(f"Rollout {self.rollout_id} has ended.")
+
+    async def note_no_room(self, chat_id: str) -> None:
+        """An empty reply takes no time, so a loop that waits for a word would spin for ever."""
+        self.without_room[chat_id] += 1
+        await anyio.lowlevel.checkpoint()
+        if self.without_room[chat_id] > _MAX_REPLIES_WITHOUT_ROOM:
+            raise RuntimeError(
+                f"The agent keeps asking {chat_id} for a reply, though its context is full. "
+                'Stop where the reply is empty: a chat gives the finish_reason "context".'
+            )
+
+
+class Transcript:
+    """The samples of one chat, and the rewards that are its own."""
+
+    def __init__(self, chat_id: str, role: str, train: bool) -> None:
+        self.id = chat_id
+        self.role = role
+        self.train = train
+        self._samples: list[Sample] = []
+        self._rewards: Components = {}
+        self._tool_reward: float | None = None
+
+    def reward(self, score: Score = NOT_GIVEN, /, **components: float | None) -> None:
+        """Set rewards that win over inherited ones of the same name. A bare number is `reward`."""
+        if score is not NOT_GIVEN:
+            self._rewards.update(as_components(score))
+        self._rewards.update(as_components(components))
+
+    def _scored_samples(self, given: Sequence[Components]) -> Iterator[Sample]:
+        merged = {name: value for layer in (*given, self._rewards) for name, value in layer.items()}
+        rewards = present(merged)
+        if self._tool_reward is not None and (rewards or self._tool_reward):
+            rewards[TOOL_COMPONENT] = rewards.get(TOOL_COMPONENT, 0.0) + self._tool_reward
+        for sample in self._samples:
+            yield replace(sample, rewards=dict(rewards))
+
+
+@dataclass
+class Scope:
+    """One agent's part of a rollout: the agent that the runner started, or one that it called."""
+
+    rollout: LiveRollout
+    path: str
+    fields: dict[str, Any]
+    children: "list[Transcript | Scope]" = field(default_factory=list)
+    returned: Components = field(default_factory=dict)
+    by_role: dict[str, Transcript] = field(default_factory=dict)
+    """Holds what `Agent.reward` set for each role."""
+    endpoints: dict[str, Endpoint] = field(default_factory=dict)
+    _opened: Counter[str] = field(default_factory=Counter)
+
+    def new_id(self, name: str, content: object) -> str:
+        """An id, and so a seed, that is the same whichever of two racing tasks gets here first.
+
+        Only things opened with the same name and content are counted, and those are alike.
+        """
+        digest = hashlib.blake2b(_canonical(content), digest_size=3).hexdigest()
+        stem = f"{self.path}{name}.{digest}"
+        self._opened[stem] += 1
+        return f"{stem}.{self._opened[stem] - 1}"
+
+    def transcripts(self) -> Iterator[Transcript]:
+        for child in self.children:
+            yield from child.transcripts() if isinstance(child, Scope) else [child]
+
+    def samples(self, *outer: "Scope") -> Iterator[Sample]:
+        """Rewards merge by name: a chat's own win, then its role's, then what agents returned."""
+        scopes = (*outer, self)
+        for role in self.by_role.keys() - {chat.role for chat in self.transcripts()}:
+            warn_once(f"A reward was given to the role {role!r} in a rollout where it had no chat.")
+        for child in self.children:
+            if isinstance(child, Scope):
+                yield from child.samples(*scopes)
+                continue
+            layers = [scope.returned for scope in scopes if child.train]
+            layers += [s.by_role[child.role]._rewards for s in scopes if child.role in s.by_role]
+            yield from child._scored_samples(layers)
+
+
+def record_turn(sample: Sample, generation: Generation, temperature: float) -> None:
+    """Append sampled tokens to a sample, as tokens to train on unless they were picked greedily."""
+    assert generation.finish_reason != "abort"
+    start, count = len(sample.token_ids), len(generation.token_ids)
+    trained = sample.train and temperature > 0
+    sample.token_ids += generation.token_ids
+    sample.loss_mask += [int(trained)] * count
+    sample.turns.append(Turn(start, start + count, temperature, generation.finish_reason))
+    if trained:
+        sample.logprobs += generation.logprobs
+        sample.versions += generation.versions
+
+
+def _canonical(content: object) -> bytes:
+    """Bytes that do not depend on memory addresses: an object counts only by its type."""
+    try:
+        return orjson.dumps(content, lambda value: type(value).__name__, orjson.OPT_NON_STR_KEYS)
+    except TypeError:  # a huge integer or a lone surrogate
+        return ascii(content).encode()

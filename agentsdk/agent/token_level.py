@@ -1,0 +1,103 @@
+"""For agents that build their own ids: remembers what was sampled, to check their samples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from agentsdk.agent.scope import Scope, Transcript
+from agentsdk.common.log import warn_once
+from agentsdk.config import Sampling
+from agentsdk.engines.base import Generation
+from agentsdk.errors import ConfigError
+from agentsdk.policies.policy import Policy
+from agentsdk.records import FinishReason, Sample, Turn
+
+
+@dataclass
+class _Sampled:
+    policy: str
+    start: int
+    prompt_hash: int
+    generation: Generation
+    temperature: float
+    trained: set[int] = field(default_factory=set)
+
+    def span_in(self, ids: list[int]) -> range:
+        """Where `ids` hold these tokens, or the first of them, after the very same prompt."""
+        tokens = ids[self.start : self.start + len(self.generation.token_ids)]
+        same = tokens == self.generation.token_ids[: len(tokens)]
+        same = same and hash(tuple(ids[: self.start])) == self.prompt_hash
+        return range(self.start, self.start + len(tokens) * same)
+
+
+class TokenLevel:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._sampled: list[_Sampled] = []
+
+    def policy(self, role: str) -> Policy:
+        policy = self._scope.rollout.runner.policy_for(role)
+        if not isinstance(policy, Policy):
+            raise ConfigError(f"The role {role!r} is played through an api, which takes no ids.")
+        return policy
+
+    async def generate(self, role: str, ids: list[int], sampling: Sampling) -> Generation:
+        policy, rollout = self.policy(role), self._scope.rollout
+        if not ids:
+            raise ValueError("generate needs at least one token to go on from.")
+        if len(ids) >= policy.context_length:
+            await rollout.note_no_room(self._scope.path + role)
+            return Generation([], [], "length", [])
+        call_id = self._scope.new_id(role, ids)
+        generation = await rollout.generate(policy, ids, sampling, role, call_id, 0)
+        # A copy, since the caller may well extend the lists that it is given.
+        kept = Generation(
+            generation.token_ids[:], generation.logprobs[:], generation.finish_reason,
+            generation.versions[:],
+        )  # fmt: skip
+        self._sampled.append(
+            _Sampled(policy.name, len(ids), hash(tuple(ids)), kept, sampling.temperature)
+        )
+        return generation
+
+    def add_sample(
+        self, role: str, ids: list[int], wanted: Sequence[int] | None, train: bool
+    ) -> Transcript:
+        if wanted is not None and len(wanted) != len(ids):
+            raise ValueError(f"The loss mask has {len(wanted)} entries for {len(ids)} tokens.")
+        policy = self.policy(role)
+        chat = Transcript(self._scope.new_id(role, ids), role, train and policy.config.trained)
+        names = (self._scope.rollout.rollout_id, chat.id, role, policy.name)
+        sample = Sample(*names, ids, [0] * len(ids), [], [], [], train=chat.train)
+        # Of two replies that came out the same, the one not trained yet goes first.
+        for sampled in sorted(self._sampled, key=lambda s: (s.start, len(s.trained))):
+            free = not sample.turns or sample.turns[-1].end <= sampled.start
+            if free and sampled.policy == policy.name and (span := sampled.span_in(ids)):
+                _take(sample, sampled, span, wanted)
+        in_turns = {place for turn in sample.turns for place in range(turn.start, turn.end)}
+        for place, train_it in enumerate(wanted or ()):
+            if train_it and place not in in_turns:
+                raise ValueError(
+                    f"The loss mask is 1 at token {place}, but generate did not sample that token "
+                    "after these very ids. Was text decoded and encoded again, or the start cut?"
+                )
+        if chat.train and not sample.turns and not self._scope.rollout.without_room:
+            warn_once(
+                f"A sample of the role {role!r} trains nothing: no reply of generate follows "
+                "the very ids of its prompt. Was text decoded and encoded again, or the start cut?"
+            )
+        chat._samples.append(sample)
+        self._scope.children.append(chat)
+        return chat
+
+
+def _take(sample: Sample, sampled: _Sampled, span: range, wanted: Sequence[int] | None) -> None:
+    generation = sampled.generation
+    whole = len(span) == len(generation.token_ids) and generation.finish_reason == "stop"
+    reason: FinishReason = "stop" if whole else "length"
+    sample.turns.append(Turn(span.start, span.stop, sampled.temperature, reason))
+    for offset, place in enumerate(span if sample.train and sampled.temperature > 0 else ()):
+        if place not in sampled.trained and (wanted is None or wanted[place]):
+            sampled.trained.add(place)
+            sample.loss_mask[place] = 1
+            sample.logprobs.append(generation.logprobs[offset])
+            sample.versions.append(generation.versions[offset])

@@ -1,0 +1,133 @@
+"""`agentsdk doctor`: what is installed, and whether the parts of a config fit together."""
+
+import platform
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from importlib import metadata
+
+from agentsdk.agent.grading import bind_reward
+from agentsdk.common.threads import run_sync
+from agentsdk.config import Config, PolicyConfig, Sampling
+from agentsdk.data import load_rows
+from agentsdk.engines.vllm.launch import engine_of, serve_command, uses_vllm
+from agentsdk.engines.vllm.requirements import describe_server
+from agentsdk.errors import AgentSDKError, DataError
+from agentsdk.models.devices import find_device
+from agentsdk.policies.api import ApiClient
+from agentsdk.policies.policy import context_length
+from agentsdk.policies.template import load_template
+from agentsdk.runner.runner import check_agents
+
+_PACKAGES = (
+    *("agentsdk", "torch", "transformers", "peft"),
+    *("ray", "vllm", "vllm-ascend", "torch-npu", "megatron-core"),
+)
+_ROWS_CHECKED = 200
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    ok: bool
+    detail: str
+
+
+def diagnose(config: Config | None = None) -> Iterator[Finding]:
+    """Goes on after a failure. It loads no model, starts no server and changes none."""
+    yield _finding("versions", _versions)
+    yield _finding("devices", partial(_devices, config.trainer.device if config else None))
+    if config is None:
+        return
+    for key in ("train", "eval"):
+        if (source := getattr(config.data, key)) is not None:
+            yield _finding(f"data.{key}", partial(_data, config, source))
+    for name, policy in config.all_policies().items():
+        check = (
+            partial(run_sync, _endpoint, policy) if policy.api else partial(_fit, config, policy)
+        )
+        yield _finding(f"policy {name}", check)
+    for policies in config.bases():
+        yield from _engine(config, policies)
+
+
+def _finding(name: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(name, True, check())
+    except AgentSDKError as error:
+        return Finding(name, False, str(error))
+    except Exception as error:  # a broken installation or agent file is a finding too
+        return Finding(name, False, f"{type(error).__name__}: {error}")
+
+
+def _versions() -> str:
+    found, missing = [f"Python {platform.python_version()}"], []
+    for package in _PACKAGES:
+        try:
+            found.append(f"{package} {metadata.version(package)}")
+        except metadata.PackageNotFoundError:
+            missing.append(package)
+    return f"{', '.join(found)}; not installed: {', '.join(missing) or 'nothing'}"
+
+
+def _devices(name: str | None) -> str:
+    import torch
+
+    device = find_device(name)
+    if not device.accelerator:
+        return f"{device.type}, {torch.get_num_threads()} threads"
+    module = torch.get_device_module(device.type)
+    return f"{module.device_count()} × {module.get_device_name(0)} ({device.type})"
+
+
+def _data(config: Config, source: object) -> str:
+    rows = load_rows(source)
+    check_agents(config, rows)
+    fine = f"{len(rows)} rows, with the fields that their agents need"
+    for place, row in enumerate(rows.take(range(min(len(rows), _ROWS_CHECKED)))):
+        try:
+            bind_reward(config, row)
+        except DataError as error:  # no failure: an agent may never call `grade`
+            return f"{fine}. But `self.grade` would fail on row {place}: {error}"
+    return fine
+
+
+def _fit(config: Config, policy: PolicyConfig) -> str:
+    """Whether the template renders the first rows, and leaves room for a reply."""
+    template, limit = load_template(policy, datetime.now(UTC)), context_length(policy)
+    rows = load_rows(config.data.train)
+    first = enumerate(rows.take(range(min(len(rows), _ROWS_CHECKED))))
+    lengths = {
+        i: len(template.prompt(row["raw_prompt"])) for i, row in first if "raw_prompt" in row
+    }
+    for row, length in lengths.items():
+        if length >= limit:
+            raise DataError(f"Row {row} has {length} tokens, and context_length is {limit}.")
+    return (
+        f"replies end at {template.decode(template.end_ids)}; the first {len(lengths)} prompts "
+        f"take up to {max(lengths.values(), default=0)} of {limit} tokens"
+    )
+
+
+async def _endpoint(policy: PolicyConfig) -> str:
+    async with ApiClient(policy) as client:
+        await client.reply(
+            [{"role": "user", "content": "Say yes."}], [], Sampling(max_tokens=16), 0
+        )
+    return f"{policy.model} answers"
+
+
+def _engine(config: Config, policies: Mapping[str, PolicyConfig]) -> Iterator[Finding]:
+    urls = engine_of(policies).url
+    for url in urls:
+        yield _finding(f"server {url}", partial(run_sync, describe_server, config, policies, url))
+    if not urls:
+        yield _finding(f"engine of {', '.join(policies)}", partial(_launch, config, policies))
+
+
+def _launch(config: Config, policies: Mapping[str, PolicyConfig]) -> str:
+    if not uses_vllm(config, policies):
+        return "embedded"
+    return shlex.join(serve_command(config, policies, find_device(config.trainer.device)))

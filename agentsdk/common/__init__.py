@@ -1,0 +1,1 @@
+"""Seeds, threads, the log, registries and size limits, for every other folder."""

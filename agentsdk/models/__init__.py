@@ -1,0 +1,1 @@
+"""Loading, naming and placing weights."""

@@ -1,0 +1,1 @@
+"""Who answers a role: messages to ids and back."""

@@ -1,0 +1,1 @@
+"""Runs groups of rollouts, and reports how they went."""

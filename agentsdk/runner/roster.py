@@ -1,0 +1,122 @@
+"""The agents of a run: finding them, their options, and what their rollouts share."""
+
+import asyncio
+import inspect
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from agentsdk.agent.agent import AGENTS, Agent
+from agentsdk.agent.fields import missing_fields
+from agentsdk.agent.grading import REWARDS
+from agentsdk.config import Config
+from agentsdk.errors import ConfigError, DataError, RunError, describe_error, did_you_mean
+
+
+class Roster:
+    def __init__(self, config: Config, agent: type[Agent] | None = None) -> None:
+        self._config = config
+        # First of all: the default agent's file may register those that rows name.
+        self._default = _checked(agent or AGENTS.resolve(config.agent))
+        self._options: dict[type[Agent], BaseModel] = {}
+        self._shared: dict[type[Agent], asyncio.Future[Any]] = {}
+        self._lifespans: list[asyncio.Task[None]] = []
+        self._closing = asyncio.Event()
+
+    def find(self, agent: str | type[Agent] | None) -> type[Agent]:
+        if not agent:
+            return self._default
+        return _checked(AGENTS.resolve(agent) if isinstance(agent, str) else agent)
+
+    def options(self, agent: type[Agent]) -> BaseModel:
+        """An agent takes the keys that its `Options` has, and the table under its own name."""
+        if agent not in self._options:
+            given, known = self._config.agent_options, agent.Options.model_fields
+            name = AGENTS.name_of(agent)
+            own = given[name] if name not in known and isinstance(given.get(name), dict) else {}
+            _refuse_unknown(own, known, f"agent_options.{name}")
+            try:
+                values = {key: value for key, value in given.items() if key in known}
+                self._options[agent] = _lenient(agent.Options)(**values | own)
+            except ValidationError as error:
+                problem = error.errors()[0]
+                key = ".".join(map(str, ("agent_options", *problem["loc"])))
+                raise ConfigError(f"{key}, for the agent {name}: {problem['msg']}.") from None
+        return self._options[agent]
+
+    def check(self, fields_by_agent: Mapping[str | None, Collection[str]]) -> None:
+        """Raise what would otherwise fail every rollout, after the model has loaded."""
+        known: set[str] = set()
+        if self._config.reward:
+            REWARDS.resolve(self._config.reward)
+        for name, fields in fields_by_agent.items():
+            agent = self.find(name)
+            known.update(type(self.options(agent)).model_fields)
+            missing = missing_fields(agent.run, fields, leading=2)
+            _refuse_missing(f"The agent {AGENTS.name_of(agent)}", missing, fields)
+        given = self._config.agent_options
+        tables = {name for name in AGENTS.names() if isinstance(given.get(name), dict)}
+        _refuse_unknown(given, known | tables, "agent_options")
+
+    async def shared(self, agent: type[Agent]) -> Any:
+        """What the agent's `lifespan` gives. It is entered once, when it is first needed."""
+        if agent not in self._shared:
+            self._shared[agent] = asyncio.get_running_loop().create_future()
+            # A task of its own, so that no rollout's deadline ends what the others share.
+            self._lifespans.append(asyncio.create_task(self._live(agent)))
+        shared = self._shared[agent]
+        return shared.result() if shared.done() else await asyncio.shield(shared)
+
+    async def close(self) -> None:
+        self._closing.set()
+        for task, shared in zip(self._lifespans, self._shared.values(), strict=True):
+            if shared.done():
+                await task
+            else:
+                task.cancel()
+
+    async def _live(self, agent: type[Agent]) -> None:
+        shared = self._shared[agent]
+        try:
+            async with agent.lifespan(self.options(agent)) as value:
+                shared.set_result(value)
+                await self._closing.wait()
+        except Exception as error:
+            if shared.done():
+                raise
+            failure = RunError(f"{agent.__name__} could not be set up: {describe_error(error)}")
+            failure.__cause__ = error
+            shared.set_exception(failure)
+
+
+def _lenient(options: type[BaseModel]) -> type[BaseModel]:
+    """On the command line, `agent_options.name=7` cannot say that it means the text "7"."""
+    settings = ConfigDict(coerce_numbers_to_str=True)
+    return type(options.__name__, (options,), {"model_config": settings, "__module__": __name__})
+
+
+def _checked(agent: Any) -> type[Agent]:
+    if not (inspect.isclass(agent) and issubclass(agent, Agent)):
+        raise ConfigError(f"{agent!r} is not a subclass of agentsdk.Agent.")
+    if not inspect.iscoroutinefunction(getattr(agent, "run", None)):
+        raise ConfigError(
+            f"{agent.__name__}.run must be async: `async def run(self, sampling_params, **fields)`."
+        )
+    return agent
+
+
+def _refuse_unknown(given: Collection[str], known: Collection[str], table: str) -> None:
+    for key in given:
+        if key not in known:
+            hint = did_you_mean(key, known) or f" There are: {', '.join(sorted(known)) or 'none'}."
+            raise ConfigError(f"{table}.{key} is not an option of this run's agents.{hint}")
+
+
+def _refuse_missing(who: str, missing: list[str], fields: Collection[str]) -> None:
+    if missing:
+        prompt = " It is made from a `prompt` or `question` column." * (missing[0] == "raw_prompt")
+        raise DataError(
+            f"{who} needs the field {missing[0]!r}, which some or all rows lack.{prompt} "
+            f"The rows have: {', '.join(sorted(fields))}.{did_you_mean(missing[0], fields)}"
+        )

@@ -1,0 +1,236 @@
+"""Runs groups of rollouts. Every rollout gets an id, a deadline and exactly one outcome."""
+
+import asyncio
+import functools
+import statistics
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, Self
+
+import anyio
+
+from agentsdk.agent.agent import AGENTS, Agent, play
+from agentsdk.agent.grading import Grader, present
+from agentsdk.agent.scope import LiveRollout, Scope
+from agentsdk.common.log import warn_once
+from agentsdk.common.seeds import derive_seed
+from agentsdk.common.threads import gather
+from agentsdk.config import DEFAULT_POLICY, Config
+from agentsdk.engines.base import Engine
+from agentsdk.errors import RunError, did_you_mean
+from agentsdk.policies.policy import ApiPolicy, Policy, context_length
+from agentsdk.policies.template import Template, load_template
+from agentsdk.records import Rewards, Rollout, Sample
+from agentsdk.runner.roster import Roster
+
+if TYPE_CHECKING:
+    from agentsdk.agent.endpoint.server import EndpointServer
+    from agentsdk.data import Rows
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One row, in one pass over the data."""
+
+    row: int
+    epoch: int
+    fields: dict[str, Any]
+
+
+class Runner:
+    """Use it with `async with`. `engines` has the engine of each policy that is not an api."""
+
+    def __init__(
+        self,
+        config: Config,
+        engines: Mapping[str, Engine],
+        *,
+        agent: type[Agent] | None = None,
+        started: datetime,
+        tokenizer: Any = None,
+    ) -> None:
+        self.config = config
+        self.agents = Roster(config, agent)
+        self.grader = Grader(config)
+        self.policies: dict[str, Policy] = {}
+        self._by_role: dict[str | None, Policy | ApiPolicy] = {}
+        self._slots = anyio.Semaphore(config.rollout.concurrency)
+        self._stack = AsyncExitStack()
+        templates: dict[str, Template] = {}
+        retries = config.rollout.retries
+        for name, settings in config.all_policies().items():
+            policy: Policy | ApiPolicy
+            if settings.api:
+                from agentsdk.policies.api import ApiClient
+
+                policy = ApiPolicy(name, settings, ApiClient(settings), retries)
+            else:
+                key = repr((settings.model, settings.chat_template, settings.chat_template_kwargs))
+                if key not in templates:
+                    templates[key] = load_template(settings, started, tokenizer)
+                length = context_length(settings)
+                policy = Policy(name, settings, engines[name], templates[key], length, retries)
+                self.policies[name] = policy
+            roles = [None] if name == DEFAULT_POLICY else settings.roles
+            self._by_role.update(dict.fromkeys(roles, policy))
+
+    async def __aenter__(self) -> Self:
+        apis = {p.name: p.client for p in self._by_role.values() if isinstance(p, ApiPolicy)}
+        for client in apis.values():
+            await self._stack.enter_async_context(client)
+        self._stack.push_async_callback(self.agents.close)
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._stack.aclose()
+
+    @functools.cached_property
+    def endpoints(self) -> "EndpointServer":
+        """Started when an agent first asks for an endpoint."""
+        from agentsdk.agent.endpoint.server import EndpointServer
+
+        server = EndpointServer()
+        self._stack.push_async_callback(server.close)
+        return server
+
+    def policy_for(self, role: str) -> Policy | ApiPolicy:
+        return self._by_role.get(role) or self._by_role[None]
+
+    def sampling_params(self, evaluation: bool) -> dict[str, Any]:
+        overrides = self.config.eval.sampling if evaluation else {}
+        params = self.config.sampling.model_dump(mode="json") | overrides
+        return {key: list(v) if isinstance(v, list) else v for key, v in params.items()}
+
+    async def run_group(self, draw: Draw, *, step: int, evaluation: bool = False) -> list[Rollout]:
+        size = self.config.eval.n if evaluation else self.config.rollout.n
+        # Every evaluation has the same seeds, so that two differ by the weights alone.
+        group_seed = derive_seed(self.config.seed, "eval" if evaluation else draw.epoch, draw.row)
+        group_id = f"eval{step}-{draw.row}" if evaluation else f"{draw.epoch}-{draw.row}"
+        agent = self.agents.find(draw.fields.get("agent_name"))
+        rollouts = [
+            LiveRollout(
+                runner=self,
+                rollout_id=f"{group_id}-{repeat}",
+                group_id=group_id,
+                row=draw.row,
+                step=step,
+                evaluation=evaluation,
+                seed=derive_seed(group_seed, repeat),
+                group_seed=group_seed,
+            )
+            for repeat in range(size)
+        ]
+        return await gather(*(self._run(agent, Scope(r, "", draw.fields)) for r in rollouts))
+
+    async def _run(self, agent: type[Agent], scope: Scope) -> Rollout:
+        live = scope.rollout
+        source = scope.fields.get("data_source")
+        rollout = Rollout(live.rollout_id, live.group_id, live.row, live.step, "ok")
+        rollout.agent, rollout.evaluation = AGENTS.name_of(agent), live.evaluation
+        rollout.data_source = None if source is None else str(source)
+        await self.agents.shared(agent)
+        async with self._slots:  # the clock starts when the rollout does, not while it queues
+            began = time.perf_counter()
+            await self._play_until_deadline(agent, scope, rollout)
+            rollout.seconds = time.perf_counter() - began
+        if isinstance(live.fault, RunError):
+            raise live.fault
+        if live.fault:
+            rollout.status, rollout.engine_failed = "failed", True
+            rollout.error = "".join(traceback.format_exception(live.fault))
+        self._settle(scope, rollout)
+        return rollout
+
+    async def _play_until_deadline(
+        self, agent: type[Agent], scope: Scope, rollout: Rollout
+    ) -> None:
+        seconds = self.config.rollout.timeout
+        with anyio.move_on_after(seconds) as deadline:
+            try:
+                with scope.rollout.noting_faults():
+                    await play(agent, scope, given={})
+            except (Exception, SystemExit, asyncio.CancelledError) as error:
+                if isinstance(error, asyncio.CancelledError) and _being_cancelled():
+                    raise
+                rollout.status, rollout.error = "failed", traceback.format_exc()
+            finally:
+                scope.rollout.ended = True
+                with anyio.CancelScope(shield=True):
+                    await scope.rollout.cleanup.aclose()
+        if deadline.cancel_called:  # also where the agent swallowed the cancellation
+            rollout.status = "timeout"
+            rollout.error = f"The rollout passed rollout.timeout, {seconds:g} s."
+
+    def _settle(self, scope: Scope, rollout: Rollout) -> None:
+        live = scope.rollout
+        rollout.samples = list(scope.samples())
+        rollout.logged = {name: statistics.fmean(values) for name, values in live.logged.items()}
+        rollout.out_of_context = bool(live.without_room)
+        for note in live.notes:
+            warn_once(note)
+        if rollout.status == "ok":
+            returned = present(scope.returned)
+            rollout.rewards = returned if scope.returned else _mean_over_chats(rollout.samples)
+            if not rollout.samples:
+                rollout.status, rollout.error = "empty", " ".join(live.notes) or None
+            return
+        penalty = None if rollout.engine_failed else self.config.rollout.failure_reward
+        rollout.rewards = {} if penalty is None else self._failure_rewards(penalty)
+        for sample in rollout.samples:
+            sample.rewards = dict(rollout.rewards) if sample.train else {}
+
+    def _failure_rewards(self, penalty: float) -> Rewards:
+        """Components whose weighted sum is `penalty`, whatever the weights."""
+        weights = {k: w for k, w in self.config.algorithm.reward_weights.items() if w}
+        if not weights:
+            return {"reward": penalty}
+        return {name: penalty / (weight * len(weights)) for name, weight in weights.items()}
+
+
+def check_agents(config: Config, rows: "Rows", agent: type[Agent] | None = None) -> None:
+    """Report unknown agents and rewards, bad options and missing fields, before a model loads."""
+    Roster(config, agent).check(rows.fields_by_agent())
+
+
+def check_failures(rollouts: Sequence[Rollout], config: Config) -> None:
+    """Stop the run if too many rollouts were left out; otherwise show the first failure, once."""
+    failed = [rollout for rollout in rollouts if rollout.status in ("failed", "timeout")]
+    left_out = [rollout for rollout in failed if not (rollout.rewards and rollout.samples)]
+    if all(rollout.status == "failed" for rollout in rollouts):
+        left_out = failed  # whatever `failure_reward` says, this is a bug and no lesson
+    if len(left_out) > config.rollout.max_failure_rate * len(rollouts):
+        raise RunError(
+            f"{len(left_out)} of {len(rollouts)} rollouts failed, which is more than "
+            f"rollout.max_failure_rate allows. The first, on row {left_out[0].row}:\n"
+            f"{left_out[0].error}"
+        )
+    if failed:
+        warn_once(f"A rollout failed: {(failed[0].error or '').strip().splitlines()[-1]}")
+
+
+def check_roles(rollouts: Sequence[Rollout], config: Config) -> None:
+    """A misspelt role in a policy's settings leaves the real one to the default policy."""
+    played = {sample.role for rollout in rollouts for sample in rollout.samples}
+    for name, policy in config.all_policies().items():
+        for role in set(policy.roles) - played:
+            hint = did_you_mean(role, played)
+            warn_once(f"The policy {name!r} plays the role {role!r}, which no chat had.{hint}")
+
+
+def _being_cancelled() -> bool:
+    """False where an agent merely awaited a task of its own that had been cancelled."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
+def _mean_over_chats(samples: Sequence[Sample]) -> Rewards:
+    values: dict[str, list[float]] = {}
+    for sample in samples:
+        for name, value in sample.rewards.items() if sample.part == 0 else ():
+            values.setdefault(name, []).append(value)
+    return {name: statistics.fmean(scores) for name, scores in values.items()}

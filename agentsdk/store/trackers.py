@@ -1,0 +1,100 @@
+"""Copies of the metrics for TensorBoard and Weights & Biases. A failure of one ends no run."""
+
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from agentsdk.common.log import logger
+from agentsdk.config import Config
+from agentsdk.errors import import_extra
+from agentsdk.store.record import resolved_values
+
+Line = dict[str, Any]
+
+_UPLOAD_SECONDS = 120  # at the end of a run; without a limit, a lost network would hold it for ever
+
+
+class Tracker(Protocol):
+    def log(self, line: Line) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, config: Config) -> None:
+        summary = import_extra("tensorboard.summary", "tensorboard")
+        self._writer = summary.Writer(str(config.out / "tensorboard"))
+
+    def log(self, line: Line) -> None:
+        for name, value in line.items():
+            if name != "step" and not isinstance(value, str | None):
+                self._writer.add_scalar(name, float(value), line["step"])
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    def __init__(self, config: Config) -> None:
+        wandb = import_extra("wandb", "wandb")
+        run_id = config.out / "wandb" / "id"  # so that a resumed run goes on in the same charts
+        if not run_id.exists():
+            run_id.parent.mkdir(parents=True, exist_ok=True)
+            run_id.write_text(secrets.token_hex(8))
+        self._run = wandb.init(
+            project=config.track.wandb,
+            name=config.out.absolute().name,
+            id=run_id.read_text(),
+            resume="allow",
+            dir=config.out,
+            config=resolved_values(config),
+            settings=wandb.Settings(console="off", finish_timeout=_UPLOAD_SECONDS),
+        )
+        # Its own counter drops a step that comes twice, as one does after a resume.
+        self._run.define_metric("*", step_metric="step")
+
+    def log(self, line: Line) -> None:
+        self._run.log(dict(line))
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+@contextmanager
+def open_trackers(config: Config) -> Iterator[Callable[[Line], None]]:
+    """Give a function that sends a line of metrics to each tracker that `track.*` turns on."""
+    trackers: list[Tracker] = []
+    reported: set[str] = set()
+
+    @contextmanager
+    def surviving(kind: type) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if kind.__name__ not in reported:
+                reported.add(kind.__name__)
+                logger.warning(
+                    "%s failed. The run goes on, and metrics.jsonl has every value. %s: %s",
+                    *(kind.__name__, type(error).__name__, error),
+                )
+
+    def log(line: Line) -> None:
+        for tracker in trackers:
+            with surviving(type(tracker)):
+                tracker.log(line)
+
+    try:
+        for kind, on in (
+            (TensorBoard, config.track.tensorboard),
+            (WeightsAndBiases, config.track.wandb),
+        ):
+            if on:
+                with surviving(kind):
+                    trackers.append(kind(config))
+        yield log
+    finally:
+        for tracker in trackers:
+            with surviving(type(tracker)):
+                tracker.close()

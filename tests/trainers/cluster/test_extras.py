@@ -1,0 +1,17 @@
+import sys
+
+import pytest
+
+from agentsdk import ConfigError, load_config
+from agentsdk_trainers.cluster import open_placement
+from tests.trainers.loop.toy import toy_config
+
+
+@pytest.mark.parametrize(("backend", "extra"), [("fsdp", "ray"), ("megatron", "megatron")])
+def test_one_install_gives_all_that_a_back_end_needs(
+    backend, extra, tiny_model, tmp_path, monkeypatch
+):
+    config = load_config(toy_config(tiny_model(), tmp_path, trainer={"backend": backend}))
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ConfigError, match=rf"pip install '\.\[{extra}\]'"):
+        open_placement(config)

@@ -1,0 +1,90 @@
+"""Whole runs through `train`, stopped and resumed."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import anyio
+import psutil
+import pytest
+
+from agentsdk.errors import RunError
+from agentsdk.store import read_metrics
+from agentsdk_trainers import train
+from tests import ROOT
+from tests.trainers.loop.toy import Pair, hard_to_resume, history, untimed, weight_gap
+
+pytestmark = pytest.mark.ray
+
+SCRIPT = """
+import sys
+from agentsdk_trainers import train
+from tests.trainers.loop import toy
+
+class InScript(toy.Pair):
+    pass
+
+keys = {"trainer": {"workers": 2}, "rollout": {"workers": 1}, "checkpoint": {"every": 1}}
+train(toy.hard_to_resume(*sys.argv[1:], **keys), agent=InScript)
+"""
+
+
+def assert_same_run(resumed, unbroken):
+    assert history(resumed) == history(unbroken)
+    assert untimed(read_metrics(resumed)) == untimed(read_metrics(unbroken))
+    assert [line["step"] for line in read_metrics(resumed)] == [1, 2, 3]
+    assert weight_gap(resumed / "model", unbroken / "model") == 0
+
+
+def kill_a_rank():
+    """Ray's processes are all descendants of this one, which started the cluster."""
+    children = psutil.Process().children(recursive=True)
+    rank = next(child for child in children if child.name().startswith("ray::Rank"))
+    os.kill(rank.pid, signal.SIGKILL)
+
+
+def test_fsdp_resumes_after_a_dead_rank_as_if_unbroken(cluster, tiny_model, tmp_path):
+    # The unbroken run is a script that starts a Ray of its own, and has a rollout worker.
+    command = [sys.executable, "-c", SCRIPT, tiny_model(), tmp_path / "unbroken"]
+    subprocess.run(command, check=True, cwd=ROOT)
+    assert weight_gap(tmp_path / "unbroken" / "model", Path(tiny_model())) > 1e-4
+
+    class Dying(Pair):
+        """Sampling never ends, so only a watch on the ranks can end the run."""
+
+        killed = False
+
+        async def run(self, sampling_params, **fields):
+            if self.step == 3 and not Dying.killed:
+                Dying.killed = True
+                kill_a_rank()
+                await anyio.sleep_forever()
+            return await super().run(sampling_params, **fields)
+
+    keys = {"trainer": {"workers": 2, "device": "cpu"}, "checkpoint": {"every": 1}}
+    config = hard_to_resume(tiny_model(), tmp_path / "broken", **keys)
+    with pytest.raises(RunError, match=r"rank \d died"):
+        train(config, agent=Dying)
+    train(config, agent=Dying)
+    assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_megatron_resumes_as_if_unbroken(cluster, tiny_model, tmp_path):
+    trainer = {"backend": "megatron", "workers": 2, "tensor_parallel": 2, "device": "cpu"}
+
+    def run(name, **options):
+        keys = {"trainer": trainer, "checkpoint": {"every": 1}}
+        train(hard_to_resume(tiny_model(), tmp_path / name, **keys), agent=Pair, **options)
+
+    def copy_as_a_kill_would_leave_it(line):
+        if line["step"] == 2:  # stored, but with the checkpoint of step 1
+            shutil.copytree(tmp_path / "unbroken", tmp_path / "broken")
+
+    run("unbroken", on_metrics=copy_as_a_kill_would_leave_it)
+    steps = []
+    run("broken", on_metrics=lambda line: steps.append(line["step"]))
+    assert steps == [2, 3]
+    assert_same_run(tmp_path / "broken", tmp_path / "unbroken")

@@ -1,0 +1,116 @@
+"""Agents on rollout workers, with a scripted engine in the driver."""
+
+import os
+import shutil
+import socket
+from datetime import datetime
+
+import anyio
+import pytest
+from transformers import AutoTokenizer
+
+from agentsdk.common.threads import gather
+from agentsdk.config import Config
+from agentsdk.data import load_rows
+from agentsdk.errors import EngineError
+from agentsdk.runner.runner import Draw, check_agents
+from agentsdk.testing import ScriptedEngine
+from agentsdk_trainers.cluster import open_placement
+
+pytestmark = [pytest.mark.ray, pytest.mark.anyio, pytest.mark.usefixtures("cluster")]
+
+AGENT = """
+import os
+import signal
+from pathlib import Path
+
+import anyio
+from agentsdk import Agent
+from worker_test_neighbour import PREFIX
+
+class Reporter(Agent):
+    async def run(self, sampling_params, *, raw_prompt, die_once_at=None, patience=None, **fields):
+        with anyio.move_on_after(patience):
+            chat = self.chat("solver", PREFIX + raw_prompt[0]["content"])
+            reply = await chat.reply(sampling_params)
+            if die_once_at and not Path(die_once_at).exists():
+                Path(die_once_at).touch()
+                os.kill(os.getpid(), signal.SIGKILL)
+            self.log(declared=int(os.environ["LATE_DECLARED"]), process=os.getpid())
+            self.log(undeclared="LATE_UNDECLARED" in os.environ)
+            return await self.grade(reply)
+
+def length(response):
+    return len(response)
+"""
+
+
+@pytest.fixture
+def proxy(monkeypatch):
+    """A proxy that no call may use. It never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        for name in ("http_proxy", "https_proxy", "grpc_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+            monkeypatch.setenv(name, f"http://127.0.0.1:{listener.getsockname()[1]}")
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        yield
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+async def test_workers_run_the_users_agent_and_survive_a_death(
+    tiny_model, tmp_path, monkeypatch, proxy
+):
+    code = tmp_path / "code"
+    code.mkdir()
+    (code / "agent.py").write_text(AGENT)
+    (code / "worker_test_neighbour.py").write_text("PREFIX = 'Q: '")
+    monkeypatch.setenv("LATE_DECLARED", "7")
+    monkeypatch.setenv("LATE_UNDECLARED", "1")
+    config = Config(
+        model=tiny_model(),
+        agent=f"{code}/agent.py:Reporter",
+        reward=f"{code}/agent.py:length",
+        data={"train": [{"prompt": "unused"}]},
+        rollout={"workers": 2, "n": 2},
+        trainer={"env": ["LATE_DECLARED", "*_proxy", "*_PROXY"]},
+    )
+    withdrawn, failures = anyio.Event(), [EngineError("once")]
+
+    async def script(prompt, request):
+        if "Q: slow" in prompt:
+            try:
+                await anyio.sleep_forever()
+            finally:
+                withdrawn.set()
+        return failures.pop() if failures else "x" * int(prompt.partition("Q: ")[2][0])
+
+    def group(row, question, **fields):
+        fields["raw_prompt"] = [{"role": "user", "content": str(question)}]
+        return runner.run_group(Draw(row, 0, fields), step=1)
+
+    check_agents(config, load_rows(config.data.train))
+    engines = {"default": ScriptedEngine(script, AutoTokenizer.from_pretrained(config.model))}
+    with open_placement(config) as placement:
+        runner = placement.runner(config, engines, started=datetime.now())
+        shutil.rmtree(code)  # as on a node that never had these files
+        async with runner:
+            groups = await gather(*(group(row, row + 1) for row in range(4)))
+            rollouts = [rollout for of_row in groups for rollout in of_row]
+            assert [r.error for r in rollouts] == [None] * 8
+            assert [r.rewards for r in rollouts] == [{"reward": 1 + n // 2} for n in range(8)]
+            processes = {rollout.logged["process"] for rollout in rollouts}
+            assert len(processes - {os.getpid()}) == 2
+            assert {(r.logged["declared"], r.logged["undeclared"]) for r in rollouts} == {(7, 0)}
+
+            await group(4, "slow", patience=0.5)
+            with anyio.fail_after(60):
+                await withdrawn.wait()
+
+            again = await group(5, 3, die_once_at=str(tmp_path / "died"))
+            assert (tmp_path / "died").exists()
+            assert [(r.rollout_id, r.rewards) for r in again] == [
+                ("0-5-0", {"reward": 3}),
+                ("0-5-1", {"reward": 3}),
+            ]

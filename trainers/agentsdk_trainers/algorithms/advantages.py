@@ -1,0 +1,149 @@
+"""Rewards to advantages. A baseline belongs to a group and a role, and counts a rollout once."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from agentsdk.common.registry import Registry
+from agentsdk.config import AlgorithmConfig, Config
+from agentsdk.errors import RunError
+from agentsdk.records import Baseline, Rollout
+from agentsdk_trainers.algorithms.scoring import ScoredChat, check_components, score_chats
+
+Values = NDArray[np.float64]
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """One value a chat. All are 0 for a chat whose role lacks the component."""
+
+    reward: Values
+    mean: Values
+    std: Values
+    rollouts: Values
+    rollout_mean: Values
+    """The mean over the compared chats of the chat's own rollout."""
+
+    @property
+    def normalized(self) -> Values:
+        return (self.reward - self.mean) / (self.std + 1e-6)
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """What an estimator is given: one policy's scored chats of one step."""
+
+    chats: list[ScoredChat]
+    config: AlgorithmConfig
+
+    def compare(self, component: str | None = None) -> Comparison:
+        """Set each chat's total, or one component, against its pool; its samples record how."""
+        table = np.zeros((len(self.chats), 5))
+        for pool, members in self._pools(component):
+            chats = [self.chats[i] for i in members]
+            rewards = np.array([c.components[component] if component else c.total for c in chats])
+            mean, variance, rollouts = _moments(rewards, _rollout_shares(chats))
+            ids = np.array([chat.rollout.rollout_id for chat in chats])
+            for i, chat, reward in zip(members, chats, rewards.tolist(), strict=True):
+                baseline = Baseline(pool, reward, mean, math.sqrt(variance), rollouts)
+                own = reward + np.mean(rewards[ids == chat.rollout.rollout_id] - reward)
+                table[i] = reward, mean, baseline.std, rollouts, own
+                for sample in chat.samples:
+                    sample.baselines[component or "total"] = baseline
+        return Comparison(*table.T)
+
+    def whiten(self, values: Values) -> Values:
+        """Give the batch mean 0 and variance 1, counting each rollout or each token once."""
+        tokens = np.array([chat.tokens for chat in self.chats], dtype=np.float64)
+        counts = tokens if self.config.whiten == "token" else _rollout_shares(self.chats)
+        mean, variance, _ = _moments(values, counts)
+        # Rounding error in a mean of 0 would give signal to groups that have none.
+        return (values - (0.0 if abs(mean) < 1e-12 else mean)) / math.sqrt(variance + 1e-8)
+
+    def _pools(self, component: str | None) -> Iterator[tuple[str, list[int]]]:
+        pools = defaultdict(list)
+        for i, chat in enumerate(self.chats):
+            if component is None or component in chat.components:
+                pool = "all roles" if self.config.pool_roles else chat.role
+                pools[chat.rollout.group_id, pool].append(i)
+        return ((pool, members) for (_, pool), members in pools.items())
+
+
+Estimator = Callable[[Batch], Values]
+"""Gives one advantage for each chat of the batch."""
+ESTIMATORS: Registry[Estimator] = Registry("estimator")
+register_estimator = ESTIMATORS.register
+
+
+@register_estimator("grpo")
+def grpo(batch: Batch) -> Values:
+    return batch.compare().normalized
+
+
+@register_estimator("dr_grpo")
+def dr_grpo(batch: Batch) -> Values:
+    total = batch.compare()
+    return total.reward - total.mean
+
+
+@register_estimator("rloo")
+def rloo(batch: Batch) -> Values:
+    total = batch.compare()
+    others = total.mean + (total.mean - total.rollout_mean) / np.maximum(total.rollouts - 1, 1)
+    return np.where(total.rollouts > 1, total.reward - others, 0.0)
+
+
+@register_estimator("gdpo")
+def gdpo(batch: Batch) -> Values:
+    summed = np.zeros(len(batch.chats))
+    for name in sorted({name for chat in batch.chats for name in chat.components}):
+        summed += batch.config.reward_weights.get(name, 1.0) * batch.compare(name).normalized
+    return batch.whiten(summed)
+
+
+def assign_advantages(rollouts: Sequence[Rollout], config: Config) -> dict[str, float]:
+    """Fill in `advantage` and `baselines` on a step's samples. Those left out keep None."""
+    scoring = score_chats(rollouts, config)
+    check_components(rollouts, scoring, config)
+    for chat, advantage in _estimate(scoring.chats, config.algorithm):
+        for sample in chat.samples:
+            sample.advantage = advantage
+    return {"reward/absent_chats": scoring.absent}
+
+
+def has_signal(group: Sequence[Rollout], config: Config) -> bool:
+    """Whether this group, taken alone, gives any chat an advantage."""
+    chats = score_chats(group, config).chats
+    return any(advantage != 0 for _, advantage in _estimate(chats, config.algorithm))
+
+
+def _estimate(
+    chats: list[ScoredChat], config: AlgorithmConfig
+) -> Iterator[tuple[ScoredChat, float]]:
+    estimator = ESTIMATORS.resolve(config.name)
+    for policy in dict.fromkeys(chat.samples[0].policy for chat in chats):
+        own = [chat for chat in chats if chat.samples[0].policy == policy]
+        advantages = np.asarray(estimator(Batch(own, config)), dtype=np.float64)
+        if advantages.shape != (len(own),) or not np.isfinite(advantages).all():
+            raise RunError(
+                f"The estimator {config.name!r} must give one finite advantage for each of "
+                f"{len(own)} chats, but gave {advantages}."
+            )
+        yield from zip(own, advantages.tolist(), strict=True)
+
+
+def _rollout_shares(chats: Sequence[ScoredChat]) -> Values:
+    """1/k for each of a rollout's k chats."""
+    siblings = Counter(chat.rollout.rollout_id for chat in chats)
+    return np.array([1 / siblings[chat.rollout.rollout_id] for chat in chats])
+
+
+def _moments(values: Values, counts: Values) -> tuple[float, float, int]:
+    """Mean, unbiased variance and size of a population that holds each value `counts` times."""
+    size = round(counts.sum())
+    mean = values[0] + counts @ (values - values[0]) / size  # exact where all values are equal
+    return float(mean), float(counts @ (values - mean) ** 2 / max(size - 1, 1)), size

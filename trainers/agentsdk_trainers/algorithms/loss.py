@@ -1,0 +1,143 @@
+"""The one loss: a weighted sum over trained tokens, so that packs and ranks only add."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agentsdk.common.registry import Registry
+from agentsdk.config import AlgorithmConfig
+from agentsdk.config.algorithm import Aggregation
+from agentsdk.records import Sample
+from agentsdk_trainers.packing.pack import Pack
+
+_MAX_LOG_RATIO = 20.0  # keeps every exponential finite
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """What a policy loss is given: one value for each trained token of a pack."""
+
+    logprobs: Tensor
+    old_logprobs: Tensor
+    """Under the weights with which the step began."""
+    advantages: Tensor
+    samples: Tensor
+    """The number of each token's sample within the pack."""
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return (self.logprobs - self.old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+
+    def sample_sum(self, values: Tensor) -> Tensor:
+        """For each token, the sum of `values` over its sample."""
+        return torch.zeros_like(values).index_add(0, self.samples, values)[self.samples]
+
+    def sample_mean(self, values: Tensor) -> Tensor:
+        return self.sample_sum(values) / self.sample_sum(torch.ones_like(values))
+
+
+Terms = tuple[Tensor, dict[str, Tensor]]
+PolicyLoss = Callable[[Tokens, AlgorithmConfig], Terms]
+"""Gives each token's loss, and figures by token whose means are reported as `actor/NAME`."""
+LOSSES: Registry[PolicyLoss] = Registry("loss", "agentsdk.losses")
+register_loss = LOSSES.register
+
+
+@register_loss("ppo")
+def ppo(tokens: Tokens, config: AlgorithmConfig) -> Terms:
+    losses, figures = _clipped(tokens.log_ratio.exp(), tokens.advantages, config)
+    bound = -tokens.advantages * config.dual_clip
+    bounded = (tokens.advantages < 0) & (losses > bound)
+    return torch.where(bounded, bound, losses), figures | {"pg_clipfrac_lower": bounded}
+
+
+@register_loss("gspo")
+def gspo(tokens: Tokens, config: AlgorithmConfig) -> Terms:
+    return _clipped(tokens.sample_mean(tokens.log_ratio).exp(), tokens.advantages, config)
+
+
+def _clipped(ratio: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Terms:
+    plain = -advantages * ratio
+    clipped = -advantages * ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
+    return torch.where(clipped > plain, clipped, plain), {"pg_clipfrac": clipped > plain}
+
+
+def kl_divergence(logprobs: Tensor, reference: Tensor, kind: str) -> Tensor:
+    gap = logprobs - reference
+    if kind == "k1":
+        return gap
+    if kind == "k2":
+        return gap.square() / 2
+    gap = gap.clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+    return (torch.expm1(-gap) + gap).clamp(max=10)
+
+
+def loss_weights(samples: Sequence[Sample], mode: Aggregation, max_tokens: int) -> list[float]:
+    """The weight of each token of each sample in one optimizer step. A sequence is a whole chat."""
+    units = [
+        () if mode == "token-mean" else (s.rollout_id, "" if mode == "rollout-mean" else s.chat_id)
+        for s in samples
+    ]
+    tokens: Counter[object] = Counter()
+    for unit, sample in zip(units, samples, strict=True):
+        tokens[unit] += len(sample.logprobs)
+    fixed = {"seq-mean-token-sum": 1, "seq-mean-token-sum-norm": max_tokens}
+    return [1 / (len(tokens) * fixed.get(mode, tokens[unit])) for unit in units]
+
+
+class Objective:
+    """The policy loss, the KL term and the entropy bonus, as a back end calls them.
+
+    It reads a pack's columns `advantage`, `weight`, `engine` (NaN where unknown), `reference`
+    (under a KL term) and `old` (left out where the weights have not moved since the step began).
+    Its metrics are sums over tokens.
+    """
+
+    def __init__(self, config: AlgorithmConfig) -> None:
+        self.config = config
+        self.needs_entropy = config.entropy_coef > 0
+        function = LOSSES.resolve(config.loss)
+        self.zero_without_advantage = function in (ppo, gspo) and not (
+            config.kl_coef or config.entropy_coef
+        )
+        # Another process can find a function in a file only by loading that file itself.
+        self._function = None if ":" in config.loss else function
+
+    def __call__(
+        self, pack: Pack, logprobs: Tensor, entropy: Tensor | None
+    ) -> tuple[Tensor, dict[str, float]]:
+        def column(name: str) -> Tensor:
+            return torch.as_tensor(pack.columns[name], dtype=logprobs.dtype, device=logprobs.device)
+
+        config, weights = self.config, column("weight")
+        old = column("old") if "old" in pack.columns else logprobs.detach()
+        samples = np.repeat(np.arange(len(pack.samples)), np.diff(pack.offsets))
+        tokens = Tokens(logprobs, old, column("advantage"), torch.as_tensor(samples).to(old.device))
+        losses, figures = (self._function or LOSSES.resolve(config.loss))(tokens, config)
+        importance, gaps = self._importance(tokens, column("engine"))
+
+        loss = (weights * importance * losses).sum()
+        figures = figures | gaps | {"pg_loss": loss, "ppo_kl": -tokens.log_ratio}
+        if config.kl_coef:
+            figures["kl_loss"] = weights * kl_divergence(
+                logprobs, column("reference"), config.kl_kind
+            )
+            loss = loss + config.kl_coef * figures["kl_loss"].sum()
+        if entropy is not None:
+            figures["entropy"] = entropy
+            loss = loss - config.entropy_coef * (weights * entropy).sum()
+        sums = torch.stack([figure.detach().sum().float() for figure in figures.values()])
+        return loss, dict(zip(figures, sums.tolist(), strict=True))
+
+    def _importance(self, tokens: Tokens, engine: Tensor) -> Terms:
+        """Truncated weights from the engine's distribution to the trainer's, and their figures."""
+        gap = torch.where(engine.isnan(), 0.0, tokens.old_logprobs - engine)
+        exponent = tokens.sample_sum(gap) if self.config.importance == "sequence" else gap
+        ratio = torch.ones_like(gap) if self.config.importance == "none" else exponent.exp()
+        cap = self.config.importance_cap
+        figures = {"gap": gap.abs(), "known": ~engine.isnan(), "importance_capped": ratio > cap}
+        return ratio.clamp(max=cap), figures

@@ -1,0 +1,105 @@
+"""Which chats of a step are trained on, and with which rewards."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from agentsdk.common.log import warn_once
+from agentsdk.config import Config
+from agentsdk.errors import RunError, did_you_mean
+from agentsdk.records import TOOL_COMPONENT, Rewards, Rollout, Sample, total_reward
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredChat:
+    """A trained chat counts once, however many samples it has."""
+
+    rollout: Rollout
+    samples: list[Sample]
+    components: Rewards
+    """Those that count towards the total, before their weights."""
+    total: float
+
+    @property
+    def role(self) -> str:
+        return self.samples[0].role
+
+    @property
+    def tokens(self) -> int:
+        return sum(len(sample.logprobs) for sample in self.samples)
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    chats: list[ScoredChat]
+    absent: int
+    """Chats that were left out for want of a reward, or of a component."""
+    incomplete: list[str]
+    """For each chat that had only some of its components, what it lacked."""
+
+
+def score_chats(rollouts: Sequence[Rollout], config: Config) -> Scoring:
+    """Leave out each chat that lacks a reward, or a component that its group and role have."""
+    weights, failure_reward = config.algorithm.reward_weights, config.rollout.failure_reward
+    chats, absent, incomplete = [], 0, []
+    for peers in _by_group_and_role(rollouts):
+        given = {
+            name for rollout, parts in peers if rollout.status == "ok" for name in parts[0].rewards
+        }
+        expected = sorted(given.intersection(weights) if weights else given)
+        for rollout, parts in peers:
+            if rollout.status != "ok":
+                if failure_reward is not None and parts[0].rewards:
+                    components = {n: parts[0].rewards.get(n, failure_reward) for n in expected}
+                    chats.append(ScoredChat(rollout, parts, components, failure_reward))
+                continue
+            rewards = {TOOL_COMPONENT: 0.0} | parts[0].rewards
+            components = {name: rewards[name] for name in expected if name in rewards}
+            total = total_reward(components, weights)
+            if total is not None and len(components) == len(expected):
+                chats.append(ScoredChat(rollout, parts, components, total))
+                continue
+            absent += 1
+            if components.keys() - {TOOL_COMPONENT}:
+                lacking = next(name for name in expected if name not in components)
+                incomplete.append(f"role {parts[0].role!r} has the reward component {lacking!r}")
+    return Scoring(chats, absent, incomplete)
+
+
+def check_components(rollouts: Sequence[Rollout], scoring: Scoring, config: Config) -> None:
+    """A component that is absent now and then is a grader's mishap; more often, it is a mistake."""
+    given = {
+        name
+        for rollout in rollouts
+        if rollout.status == "ok"
+        for sample in rollout.samples
+        for name in sample.rewards
+    }
+    for name in config.algorithm.reward_weights:
+        if given and name not in given and name != TOOL_COMPONENT:
+            raise RunError(
+                f"algorithm.reward_weights names {name!r}, but no chat of the step has that reward "
+                f"component. They have {', '.join(sorted(given))}.{did_you_mean(name, given)}"
+            )
+    for lack in scoring.incomplete:
+        message = (
+            f"The {lack} in only some rollouts of a group, and the chats without it are not "
+            "trained. Give it in every rollout, as 0.0 where nothing was earned."
+        )
+        share = len(scoring.incomplete) / (len(scoring.chats) + scoring.absent)
+        if share > config.rollout.max_failure_rate:
+            raise RunError(message)
+        warn_once(message)
+
+
+def _by_group_and_role(rollouts: Sequence[Rollout]) -> Iterator[list[tuple[Rollout, list[Sample]]]]:
+    """The chats with a token to train, each as its rollout and its samples, in order of id."""
+    peers = defaultdict(list)
+    for rollout in sorted(rollouts, key=lambda rollout: rollout.rollout_id):
+        chats = defaultdict(list)
+        for sample in sorted(rollout.samples, key=lambda sample: (sample.chat_id, sample.part)):
+            chats[sample.chat_id].append(sample)
+        for parts in chats.values():
+            if any(sample.train and sample.logprobs for sample in parts):
+                peers[rollout.group_id, parts[0].role].append((rollout, parts))
+    yield from peers.values()

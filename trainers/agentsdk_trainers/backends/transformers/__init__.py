@@ -1,0 +1,1 @@
+"""The back ends that train a transformers model: in one process, or sharded with FSDP2."""

@@ -1,0 +1,175 @@
+"""The back end that trains in this process, on one device."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from agentsdk.config import Config, PolicyConfig
+from agentsdk.engines.base import NamedTensors, Weights
+from agentsdk.models.devices import HOST, find_device
+from agentsdk.models.loading import load_model, named_weights, use_policy
+from agentsdk_trainers.backends.base import Loss, Scores
+from agentsdk_trainers.backends.saving import load_tensors, save_tensors
+from agentsdk_trainers.backends.transformers.pack_model import PackModel
+from agentsdk_trainers.backends.transformers.sharing_check import check_sharing
+from agentsdk_trainers.packing.pack import Floats, Pack
+
+T = TypeVar("T")
+
+
+class LocalBackend:
+    """A sharded back end overrides `collective`, `_load`, `_total` and `_whole`."""
+
+    collective = False
+
+    def __init__(
+        self, config: Config, policies: Mapping[str, PolicyConfig], model: nn.Module | None = None
+    ) -> None:
+        self.config, self.policies = config, dict(policies)
+        self.device = find_device(config.trainer.device)
+        self.dtype = self.device.dtype(config.trainer.dtype)
+        self._trains_base = any(p.trained and not p.lora for p in policies.values())
+        self.base_dtype = torch.float32 if self._trains_base else self.dtype
+        self._packed = (
+            self._load(policies)
+            if model is None
+            else PackModel(model.eval(), self.device, self.dtype)
+        )
+        self._reference: PackModel | None = None
+        self.model: nn.Module | None = self._packed.model
+        lengths = [policy.context_length for policy in policies.values()]
+        longest = None if None in lengths else max(filter(None, lengths))
+        self.shares_prefixes = check_sharing(self._packed, longest)
+        self._optimizers = {
+            name: torch.optim.AdamW(
+                self._named_weights(name).values(),
+                betas=config.optim.betas,
+                weight_decay=config.optim.weight_decay,
+                fused=True,
+            )
+            for name, policy in policies.items()
+            if policy.trained
+        }
+
+    def score(
+        self, policy: str, packs: Sequence[Pack], *, reference: bool = False, entropy: bool = False
+    ) -> list[Scores]:
+        packed = self._first_loaded() if reference else self._packed
+        adapter = None if reference else policy
+        with torch.no_grad(), use_policy(packed.model, adapter), packed.running():
+            scores = [packed(pack, entropy) for pack in packs]
+        return [
+            Scores(_to_array(s.logprobs), None if s.entropy is None else _to_array(s.entropy))
+            for s in scores
+        ]
+
+    def update(self, policy: str, packs: Sequence[Pack], loss: Loss, lr: float) -> dict[str, float]:
+        optimizer = self._optimizers[policy]
+        (group,) = optimizer.param_groups
+        try:
+            metrics = self._total(self._backward(policy, packs, loss))
+            gradients = [weight.grad for weight in group["params"] if weight.grad is not None]
+            norm = self._whole(nn.utils.get_total_norm(gradients)).item()
+            if math.isfinite(norm):
+                if norm > self.config.optim.max_grad_norm:
+                    torch._foreach_mul_(gradients, self.config.optim.max_grad_norm / norm)
+                group["lr"] = lr
+                optimizer.step()
+            return metrics | {"grad_norm": norm}
+        finally:
+            # Freed, not zeroed: sampling comes next and can use the memory.
+            optimizer.zero_grad()
+
+    def weights(self, policy: str) -> Weights:
+        def stream() -> NamedTensors:
+            for name, weight in self._named_weights(policy).items():
+                yield name, self._whole(weight.detach())
+
+        return LocalWeights(stream)
+
+    def save(self, folder: Path) -> None:
+        save_tensors(self._state(), folder, collective=self.collective)
+
+    def load(self, folder: Path) -> None:
+        load_tensors(self._state(), folder, collective=self.collective)
+
+    def close(self) -> None:
+        self._optimizers.clear()
+        self._reference = None
+
+    def _load(self, policies: Mapping[str, PolicyConfig]) -> PackModel:
+        model = load_model(policies, self.device, self.base_dtype, self.config.seed)
+        return PackModel(model, self.device, self.dtype)
+
+    def _total(self, metrics: dict[str, float]) -> dict[str, float]:
+        """The sums over all ranks."""
+        return metrics
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        """The tensor of which this rank holds a shard."""
+        return tensor
+
+    def _backward(self, policy: str, packs: Sequence[Pack], loss: Loss) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        recompute = self.config.trainer.activation_checkpointing
+        with use_policy(self._packed.model, policy), self._packed.running(recompute=recompute):
+            for pack in packs:
+                logprobs, entropy, _ = self._packed(pack, loss.needs_entropy)
+                # A pack that trains nothing still goes backward, to keep the ranks in step.
+                value, metrics = (
+                    loss(pack, logprobs, entropy) if len(logprobs) else (logprobs.sum(), {})
+                )
+                value.backward()
+                for name, metric in metrics.items():
+                    totals[name] += metric
+        return dict(totals)
+
+    def _first_loaded(self) -> PackModel:
+        """The base itself if only adapters train; else a frozen copy, loaded at its first use."""
+        if not self._trains_base:
+            return self._packed
+        if self._reference is None:
+            frozen = {n: p.model_copy(update={"frozen": True}) for n, p in self.policies.items()}
+            self._reference = self._load(frozen)
+            self._reference.as_tree = self.shares_prefixes
+        return self._reference
+
+    def _named_weights(self, policy: str) -> dict[str, nn.Parameter]:
+        return named_weights(self._packed.model, policy)
+
+    def _state(self) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = {}
+        for policy, optimizer in self._optimizers.items():
+            for name, weight in self._named_weights(policy).items():
+                # AdamW makes its state at the first step, and a load needs it before.
+                moments = optimizer.state[weight] = optimizer.state[weight] or {
+                    "step": torch.zeros((), device=weight.device),
+                    "exp_avg": torch.zeros_like(weight),
+                    "exp_avg_sq": torch.zeros_like(weight),
+                }
+                state[f"{policy}.{name}"] = weight.detach()
+                state |= {f"{policy}.{name}.{key}": value for key, value in moments.items()}
+        return state
+
+
+@dataclass(frozen=True)
+class LocalWeights:
+    """`Weights` whose tensors are in this process."""
+
+    tensors: Callable[[], NamedTensors]
+
+    def stream(self) -> NamedTensors:
+        return self.tensors()
+
+    def send(self, consumer: Callable[[NamedTensors], T]) -> T:
+        return consumer(self.tensors())
+
+
+def _to_array(values: Tensor) -> Floats:
+    return values.to(HOST.type).numpy()

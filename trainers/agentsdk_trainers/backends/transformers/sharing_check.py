@@ -1,0 +1,68 @@
+"""The check at start: does this model give a prefix tree the scores that it gives each sample?"""
+
+import numpy as np
+import torch
+
+from agentsdk.common.log import warn_once
+from agentsdk.records import Sample, Turn
+from agentsdk_trainers.backends.transformers.pack_model import PackModel
+from agentsdk_trainers.packing.pack import Pack
+from agentsdk_trainers.packing.trees import build_packs
+
+_TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.3}
+"""Mean difference of logprobs that rounding may cause: 1e-5 and 0.09 on SmolLM2-135M."""
+
+
+def check_sharing(model: PackModel, context_length: int | None) -> bool:
+    """Set `model.as_tree`, and say why where it must be off."""
+    obstacle = _declared_obstacle(model, context_length) or _measured_obstacle(model)
+    if obstacle:
+        warn_once(
+            f"{model.model.config.name_or_path} cannot share prefixes in training: {obstacle}. "
+            "Each sample is run whole, which is right but slower."
+        )
+    model.as_tree = obstacle is None
+    return model.as_tree
+
+
+def _declared_obstacle(model: PackModel, context_length: int | None) -> str | None:
+    config = model.model.config.get_text_config()
+    if not model.model.is_backend_compatible():
+        return "it is recurrent or has attention code of its own"
+    # A short probe cannot show a window, and one that spans the context hides nothing.
+    longest = context_length or getattr(config, "max_position_embeddings", None)
+    for name in ("sliding_window", "attention_chunk_size"):
+        if (window := getattr(config, name, None)) and window < (longest or np.inf):
+            return f"its {name} of {window} tokens is shorter than the context"
+    return None
+
+
+@torch.no_grad()
+def _measured_obstacle(model: PackModel) -> str | None:
+    config = model.model.config.get_text_config()
+    # FlexAttention takes over only in packs of some hundred nodes, and it must be tried too.
+    pack, logprobs = _probe(config.vocab_size, 64 if model.device.flex_attention else 5), {}
+    for as_tree in (False, True):
+        model.as_tree = as_tree
+        with model.running():
+            logprobs[as_tree] = model(pack).logprobs
+    assert model.last_tree is not None
+    if model.last_tree.calls < config.num_hidden_layers:
+        return "some of its layers are recurrent or have attention code of their own"
+    if model.last_tree.ignored:
+        return f"its attention needs {', '.join(sorted(model.last_tree.ignored))}"
+    gap = (logprobs[True] - logprobs[False]).abs().mean().item()
+    if not gap <= _TOLERANCE[model.dtype]:
+        return f"in a trial, a tree's logprobs were off by {gap:.2g}"
+    return None
+
+
+def _probe(vocabulary: int, length: int) -> Pack:
+    """Two roots with three branches each."""
+    rng = np.random.default_rng(0)
+    samples = []
+    for prompt in rng.integers(vocabulary, size=(2, 3)).tolist():
+        for reply in rng.integers(vocabulary, size=(3, length)).tolist():
+            mask, turn = [0] * 3 + [1] * length, Turn(3, 3 + length, 1.0, "length")
+            samples.append(Sample("", "", "", "", prompt + reply, mask, [], [], [turn]))
+    return build_packs(samples, {}, budget=1024)[0]

@@ -1,0 +1,151 @@
+"""All the policies of a run: an engine and a back end for each base, a trainer for each policy."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from agentsdk.common.log import warn_once
+from agentsdk.common.threads import in_thread
+from agentsdk.config import DEFAULT_POLICY, Config, PolicyConfig
+from agentsdk.engines import open_engine
+from agentsdk.engines.base import Engine
+from agentsdk.engines.vllm import VllmEngine, uses_vllm
+from agentsdk.models.devices import find_device
+from agentsdk.records import Rollout
+from agentsdk.store.files import writing
+from agentsdk_trainers.backends import open_backend
+from agentsdk_trainers.backends.base import Backend
+from agentsdk_trainers.backends.export import export_policy
+from agentsdk_trainers.loop.mismatch import (
+    check_logprobs,
+    check_sampling,
+    measure_staleness,
+    scorer,
+)
+from agentsdk_trainers.loop.trainer import Trainer
+
+if TYPE_CHECKING:
+    from agentsdk_trainers.cluster.placement import Placement
+
+
+class Team:
+    """Holds the models between `async with` and its end."""
+
+    def __init__(self, config: Config, placement: "Placement | None") -> None:
+        self.engines: dict[str, Engine] = {}
+        self.trainers: dict[str, Trainer] = {}
+        self._config = config
+        self._placement = placement
+        self._backends: dict[str, Backend] = {}  # by the least name of the base's trained policies
+        self._published: dict[str, int] = {}
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            for policies in self._config.bases():
+                backend = await self._open_backend(policies, stack)
+                engine = await stack.enter_async_context(self._engine(policies, backend))
+                self.engines |= dict.fromkeys(policies, engine)
+            self._opened = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._opened.aclose()
+
+    @property
+    def versions(self) -> dict[str, int]:
+        return {name: trainer.version for name, trainer in self.trainers.items()}
+
+    async def verify(self) -> None:
+        """See that each engine holds its trainer's model."""
+        for name, trainer in self.trainers.items():
+            await self.engines[name].verify(name, scorer(trainer))
+            check_sampling(self._config, name, self.engines[name])
+
+    @asynccontextmanager
+    async def engines_asleep(self) -> AsyncIterator[None]:
+        """Lend the engines' devices to the trainers, unless sampling goes on during training."""
+        async with AsyncExitStack() as stack:
+            if not self._config.rollout.max_staleness:
+                for engine in dict.fromkeys(self.engines.values()):
+                    await stack.enter_async_context(engine.asleep())
+            yield
+
+    def inspect(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
+        """How far the samples are from the trainers. Raises if too many logprobs were lost."""
+        metrics: dict[str, float] = {}
+        for name, trainer in self.trainers.items():
+            samples = [s for r in rollouts for s in r.samples if s.policy == name and s.logprobs]
+            if samples:
+                unknown = check_logprobs(samples, self._config, self.engines[name])
+                metrics |= _prefixed(name, unknown | measure_staleness(samples, trainer.version))
+        return metrics
+
+    def train(self, rollouts: Sequence[Rollout], step: int) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, trainer in self.trainers.items():
+            metrics |= _prefixed(name, trainer.update_policy(rollouts, step))
+        if self._config.trainer.backend == "local":
+            find_device(self._config.trainer.device).free_cache()  # before a server wakes there
+        if not any(self.versions.values()):
+            warn_once(
+                "Nothing has been trained yet. That takes a group whose rewards differ, so also "
+                "rollout.n above 1 and a temperature above 0."
+            )
+        return metrics
+
+    async def publish(self) -> None:
+        """Give the engines the weights that have changed."""
+        for name, trainer in self.trainers.items():
+            if trainer.version != self._published.get(name, 0):
+                weights = trainer.backend.weights(name)
+                await self.engines[name].update_weights(name, weights, trainer.version)
+                self._published[name] = trainer.version
+
+    def save(self, folder: Path) -> None:
+        for name, backend in self._backends.items():
+            backend.save(folder / name)
+
+    def load(self, folder: Path, versions: Mapping[str, int]) -> None:
+        for name, backend in self._backends.items():
+            backend.load(folder / name)
+        for name, trainer in self.trainers.items():
+            trainer.version = versions[name]
+
+    def export(self, out: Path) -> list[Path]:
+        """The folders, with those of policies that never took a step last."""
+        folders = []
+        for name, trainer in sorted(self.trainers.items(), key=lambda item: not item[1].version):
+            folder = out / "model" if name == DEFAULT_POLICY else out / "policies" / name
+            policy = self._config.all_policies()[name]
+            with writing(folder):
+                export_policy(trainer.backend.weights(name), policy, folder)
+            folders.append(folder)
+        return folders
+
+    async def _open_backend(
+        self, policies: dict[str, PolicyConfig], stack: AsyncExitStack
+    ) -> Backend | None:
+        trained = [name for name, policy in policies.items() if policy.trained]
+        if not trained:
+            return None
+        backend = await in_thread(
+            lambda: open_backend(self._config, policies, placement=self._placement)
+        )
+        stack.callback(backend.close)
+        self._backends[min(trained)] = backend
+        self.trainers |= {name: Trainer(self._config, backend, name) for name in trained}
+        return backend
+
+    def _engine(self, policies: dict[str, PolicyConfig], backend: Backend | None) -> Engine:
+        config = self._config
+        if self._placement and uses_vllm(config, policies, self._placement.device):
+            return VllmEngine(config, policies, launcher=self._placement.vllm_launcher(policies))
+        # An engine that samples during training must not see half an update.
+        shared = backend.model if backend and not config.rollout.max_staleness else None
+        return open_engine(config, policies, model=shared)
+
+
+def _prefixed(policy: str, metrics: dict[str, float]) -> dict[str, float]:
+    prefix = "" if policy == DEFAULT_POLICY else f"policies/{policy}/"
+    return {prefix + name: value for name, value in metrics.items()}

@@ -1,0 +1,1 @@
+"""Samples as prefix trees, and attention and logprobs on them."""
