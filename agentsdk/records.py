@@ -70,7 +70,7 @@ class Sample:
 
     `loss_mask` is 1 on sampled tokens that may be trained: never in a greedy turn, an untrained
     chat or what a fork inherited. `logprobs` and `versions` have one entry for each such token;
-    an unknown logprob is NaN. The trainer fills in the last three fields.
+    an unknown logprob is NaN. The trainer fills in `advantage`, `baselines` and `loss_weight`.
     """
 
     rollout_id: str
@@ -92,6 +92,8 @@ class Sample:
     """By reward component, or under "total" where the estimator compares the weighted sum."""
     loss_weight: float | None = None
     """What each trained token's loss is multiplied by in its optimizer step."""
+    columns: dict[str, list[float]] = field(default_factory=dict)
+    """Named values, one for each token with mask 1. A loss finds them in `Tokens.columns`."""
 
     @property
     def temperatures(self) -> list[float]:

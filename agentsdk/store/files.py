@@ -13,7 +13,7 @@ from typing import Any
 
 from agentsdk.errors import RunError
 
-FORMAT = 1
+FORMAT = 2
 _NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 
 

@@ -1,4 +1,8 @@
-"""Rollouts as Parquet: a row a rollout, with its samples nested in it."""
+"""Rollouts as Parquet: a row a rollout, with its samples nested in it.
+
+To store a new field of a record, give it a default and add its line to the types below. A file
+that lacks the field, as an older one does, is read with that default.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +21,7 @@ _ROW_GROUP_TOKENS = 250_000
 _VERSION_KEY = b"agentsdk.format"
 
 _TEXT, _INT, _FLOAT = pa.string(), pa.int64(), pa.float64()
+_JSON = pa.large_string()  # text in the file, but a type of its own here
 _FIGURES = pa.map_(_TEXT, _FLOAT)
 _TURN = pa.struct({"start": _INT, "end": _INT, "temperature": _FLOAT, "finish_reason": _TEXT})
 _BASELINE = pa.struct(
@@ -35,11 +40,12 @@ SAMPLE = pa.struct(
         "turns": pa.list_(_TURN),
         "part": _INT,
         "train": pa.bool_(),
-        "messages": _TEXT,
+        "messages": _JSON,
         "rewards": _FIGURES,
         "advantage": _FLOAT,
         "baselines": pa.map_(_TEXT, _BASELINE),
         "loss_weight": _FLOAT,
+        "columns": pa.map_(_TEXT, pa.list_(_FLOAT)),
     }
 )
 SCHEMA = pa.schema(
@@ -62,10 +68,12 @@ SCHEMA = pa.schema(
     },
     metadata={_VERSION_KEY: str(FORMAT)},
 )
+_ROLLOUT = pa.struct(SCHEMA)
+_RECORDS = {_ROLLOUT: Rollout, SAMPLE: Sample, _TURN: Turn, _BASELINE: Baseline}
 
 
 def write_file(path: Path, rollouts: Iterable[Rollout]) -> None:
-    encode = _encoder(pa.struct(SCHEMA))
+    encode = _encoder(_ROLLOUT)
     with replacing(path) as draft, pq.ParquetWriter(draft, SCHEMA, compression="zstd") as writer:
         for batch in _row_groups(rollouts):
             writer.write_table(pa.Table.from_pylist(list(map(encode, batch)), SCHEMA))
@@ -89,7 +97,7 @@ def open_file(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def to_rollouts(table: pa.Table) -> list[Rollout]:
-    return [_rollout(row) for row in table.to_pylist()]
+    return list(map(_decoder(_ROLLOUT), table.to_pylist()))
 
 
 def _row_groups(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
@@ -106,7 +114,7 @@ def _row_groups(rollouts: Iterable[Rollout]) -> Iterator[list[Rollout]]:
 
 
 def _encoder(kind: pa.DataType) -> Callable[[Any], Any]:
-    """Makes a value what pyarrow takes for the type `kind`. Lists of numbers are not copied."""
+    """Makes a value what pyarrow takes for the type `kind`. Lists of integers are not copied."""
     if pa.types.is_struct(kind):
         fields = {field.name: _encoder(field.type) for field in kind}
         return lambda record: {name: to(getattr(record, name)) for name, to in fields.items()}
@@ -116,29 +124,31 @@ def _encoder(kind: pa.DataType) -> Callable[[Any], Any]:
     if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type):
         encode = _encoder(kind.value_type)
         return lambda records: [encode(record) for record in records]
+    if kind == pa.list_(_FLOAT):  # a user's column may be a tensor, or hold bools
+        return lambda numbers: list(map(float, numbers))
     if kind == _FLOAT:
         return lambda number: None if number is None else float(number)
+    if kind == _JSON:
+        return lambda value: _text(
+            json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+        )
     return _text if kind == _TEXT else lambda value: value
 
 
-def _text(value: Any) -> str | None:
-    if value is None:
-        return None
-    if not isinstance(value, str):
-        value = json.dumps(value, ensure_ascii=False, skipkeys=True, default=str)
+def _decoder(kind: pa.DataType) -> Callable[[Any], Any]:
+    """Undoes `_encoder`."""
+    if pa.types.is_struct(kind):
+        record, fields = _RECORDS[kind], {field.name: _decoder(field.type) for field in kind}
+        return lambda row: record(**{name: fields[name](item) for name, item in row.items()})
+    if pa.types.is_map(kind):
+        decode = _decoder(kind.item_type)
+        return lambda pairs: {key: decode(item) for key, item in pairs}
+    if pa.types.is_list(kind) and pa.types.is_struct(kind.value_type):
+        decode = _decoder(kind.value_type)
+        return lambda rows: [decode(row) for row in rows]
+    return json.loads if kind == _JSON else lambda value: value
+
+
+def _text(value: object) -> str | None:
     # UTF-8 has no lone surrogates. Their escapes are also JSON's, so messages come back exact.
-    return str(value).encode(errors="backslashreplace").decode()
-
-
-def _rollout(row: dict[str, Any]) -> Rollout:
-    row["rewards"], row["logged"] = dict(row["rewards"]), dict(row["logged"])
-    row["samples"] = [_sample(sample) for sample in row["samples"]]
-    return Rollout(**row)
-
-
-def _sample(row: dict[str, Any]) -> Sample:
-    row["turns"] = [Turn(**turn) for turn in row["turns"]]
-    row["messages"] = json.loads(row["messages"])
-    row["rewards"] = dict(row["rewards"])
-    row["baselines"] = {name: Baseline(**baseline) for name, baseline in row["baselines"]}
-    return Sample(**row)
+    return None if value is None else str(value).encode(errors="backslashreplace").decode()

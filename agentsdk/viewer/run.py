@@ -26,7 +26,7 @@ PAGE_GROUPS = 25
 SEARCH_SECONDS = 0.5
 """A search of many steps answers after this long with what it has, and where to go on."""
 
-_LONG_FIELDS = ("token_ids", "loss_mask", "logprobs", "versions", "turns", "messages")
+_LONG_FIELDS = ("token_ids", "loss_mask", "logprobs", "versions", "turns", "messages", "columns")
 
 
 class RunView:

@@ -37,7 +37,7 @@ def test_the_stored_config_loads_back_equal(out):
         record = json.loads((out / "config.json").read_text())
     loaded = Config(**record["config"])
     assert loaded == config and loaded.all_policies() == config.all_policies()
-    assert (record["format"], record["kind"]) == (1, "train")
+    assert (record["format"], record["kind"]) == (2, "train")
     assert record["resolved"]["policies.critic.context_length"] == 99
     assert record["resolved"]["policies.critic.lora"]["rank"] == 16
 
@@ -172,9 +172,9 @@ def test_an_evaluation_does_not_go_on_over_a_gap(open_run, used, out):
 
 def test_a_newer_format_is_refused(used, out):
     used()
-    (out / "config.json").write_text('{"format": 2}')
+    (out / "config.json").write_text('{"format": 99}')
     for attempt in (used, lambda: read_metrics(out)):
-        with pytest.raises(RunError, match="has format 2, and this agentsdk reads up to 1"):
+        with pytest.raises(RunError, match="has format 99, and this agentsdk reads up to 2"):
             attempt()
 
 

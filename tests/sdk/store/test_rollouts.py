@@ -2,6 +2,7 @@ import dataclasses
 import math
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
@@ -29,6 +30,7 @@ samples = every_field(
     logprobs=st.lists(floats, max_size=4),
     turns=st.lists(every_field(Turn, finish_reason=st.just("length")), max_size=2),
     messages=st.lists(st.dictionaries(texts, texts | st.lists(st.none() | integers)), max_size=2),
+    columns=st.dictionaries(texts, st.lists(floats, max_size=4), max_size=2),
     baselines=st.dictionaries(texts, every_field(Baseline), max_size=2),
 )
 rollouts = every_field(Rollout, status=st.just("timeout"), samples=st.lists(samples, max_size=2))
@@ -50,12 +52,14 @@ def test_every_field_comes_back(tmp_path_factory, written):
 def test_odd_values_do_not_lose_a_step(open_run):
     odd = rollout(messages=[{"content": "a\ud800\\ud800\0", "when": Path("now")}])
     odd.error, odd.logged, odd.samples[0].logprobs = "b\udc80", {"c\ud800": True}, [math.nan, 0.0]
+    odd.samples[0].columns = {"array": np.array([0.5, 1], np.float32), "flags": [True, 0]}
     with open_run() as run:
         run.write_rollouts(1, [odd])
         (read,) = run.read_step(1)
     assert read.samples[0].messages == [{"content": "a\ud800\\ud800\0", "when": "now"}]
     assert (read.error, read.logged) == ("b\\udc80", {"c\\ud800": 1.0})
     assert str(read.samples[0].logprobs) == "[nan, 0.0]"
+    assert read.samples[0].columns == {"array": [0.5, 1], "flags": [1, 0]}
 
 
 def test_a_large_step_is_written_in_row_groups(open_run, out):
@@ -93,8 +97,8 @@ def test_what_cannot_be_read_is_named(open_run, out):
     with open_run() as run:
         run.write_rollouts(1, [rollout()])
     path = out / "rollouts/step-000001.parquet"
-    pq.write_table(pq.read_table(path).replace_schema_metadata({"agentsdk.format": "2"}), path)
-    with pytest.raises(RunError, match="has format 2"):
+    pq.write_table(pq.read_table(path).replace_schema_metadata({"agentsdk.format": "99"}), path)
+    with pytest.raises(RunError, match="has format 99"):
         list(read_rollouts(out))
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(RunError, match=r"step-000001\.parquet cannot be read"):

@@ -209,6 +209,37 @@ def test_the_rate_warms_up_and_a_policy_may_have_its_own():
     assert [trainer.update_policy([])["actor/lr"] for _ in range(3)] == [0.25, 0.5, 0.75]
 
 
+@register_loss("by_column")
+def by_column(tokens, config):
+    return -tokens.columns["weight"].nan_to_num(7.0) * tokens.logprobs, {}
+
+
+@pytest.mark.parametrize("pack_tokens", [1, 4096])
+def test_a_samples_columns_reach_the_loss_token_by_token(open_trainer, pack_tokens):
+    trainer, plain, logits_of = open_trainer(
+        algorithm={"loss": "by_column", "importance": "none", "aggregation": "token-mean"},
+        trainer={"pack_tokens": pack_tokens},
+    )
+    batch, rng = random_batch(3, logits_of), random.Random(0)
+    lacking, *others = samples_of(batch)
+    for sample in others:  # named like one of the trainer's own columns, which it must not touch
+        sample.columns["weight"] = [rng.gauss() for _ in sample.logprobs]
+    terms = [torch.tensor(s.columns["weight"]) * plain_scores(logits_of, s)[0] for s in others]
+    loss = -torch.cat([7 * plain_scores(logits_of, lacking)[0], *terms]).mean()
+    loss.backward()
+
+    metrics = trainer.update_policy(batch)
+
+    assert metrics["actor/pg_loss"] == approx(loss.item(), rel=1e-4)
+    assert metrics["actor/grad_norm"] == approx(gradient(plain).norm().item(), rel=1e-4)
+
+
+def test_a_column_of_the_wrong_length_is_named():
+    batch = rollouts(chat(0, length=2, columns={"cost": [1.0] * 4}), 1)
+    with pytest.raises(ValueError, match=r"rollout 0-0 trains 2 tokens but has 4 .*cost"):
+        update(batch)
+
+
 @register_loss("infinite")
 def infinite(tokens, config):
     return tokens.logprobs * math.inf, {}

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from agentsdk.records import Sample
 from agentsdk_trainers.packing.pack import Pack
 
 _MAX_LOG_RATIO = 20.0  # keeps every exponential finite
+SAMPLE_COLUMN = "sample/"
+"""In a pack, this prefix keeps the names of `Sample.columns` apart from the trainer's own."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +29,8 @@ class Tokens:
     advantages: Tensor
     samples: Tensor
     """The number of each token's sample within the pack."""
+    columns: dict[str, Tensor] = field(default_factory=dict)
+    """`Sample.columns`. A column is NaN on the samples of the step that lack it."""
 
     @property
     def log_ratio(self) -> Tensor:
@@ -116,7 +120,13 @@ class Objective:
         config, weights = self.config, column("weight")
         old = column("old") if "old" in pack.columns else logprobs.detach()
         samples = np.repeat(np.arange(len(pack.samples)), np.diff(pack.offsets))
-        tokens = Tokens(logprobs, old, column("advantage"), torch.as_tensor(samples).to(old.device))
+        named = {
+            name.removeprefix(SAMPLE_COLUMN): column(name)
+            for name in pack.columns
+            if name.startswith(SAMPLE_COLUMN)
+        }
+        places = torch.as_tensor(samples).to(old.device)
+        tokens = Tokens(logprobs, old, column("advantage"), places, named)
         losses, figures = (self._function or LOSSES.resolve(config.loss))(tokens, config)
         importance, gaps = self._importance(tokens, column("engine"))
 

@@ -11,7 +11,7 @@ from agentsdk.common.log import logger
 from agentsdk.config import DEFAULT_POLICY, Config
 from agentsdk.errors import RunError
 from agentsdk.records import Rollout, Sample
-from agentsdk_trainers.algorithms.loss import Objective, loss_weights
+from agentsdk_trainers.algorithms.loss import SAMPLE_COLUMN, Objective, loss_weights
 from agentsdk_trainers.backends.base import Backend, Scores
 from agentsdk_trainers.packing.pack import Floats, Pack
 from agentsdk_trainers.packing.trees import build_packs
@@ -62,7 +62,9 @@ class Trainer:
         `step` is for the warm-up. By default it is the one after that of the last call.
         """
         self._step = step = self._step + 1 if step is None else step
-        updates = [self._prepare(samples) for samples in self._split(rollouts) if samples]
+        batches = [samples for samples in self._split(rollouts) if samples]
+        names = sorted({name for samples in batches for s in samples for name in s.columns})
+        updates = [self._prepare(samples, names) for samples in batches]
         live = [update for update in updates if update.packs]
         epochs, lr = self.config.algorithm.epochs, self.learning_rate(step)
         # The first pass over the first update gives its own old logprobs.
@@ -102,7 +104,7 @@ class Trainer:
             for samples in updates.values()
         ]
 
-    def _prepare(self, samples: list[Sample]) -> _Update:
+    def _prepare(self, samples: list[Sample], names: Sequence[str]) -> _Update:
         mode, max_tokens = self.config.algorithm.aggregation, self.config.sampling.max_tokens
         for sample, weight in zip(samples, loss_weights(samples, mode, max_tokens), strict=True):
             sample.loss_weight = weight
@@ -111,6 +113,7 @@ class Trainer:
             "advantage": [np.full(len(s.logprobs), s.advantage, np.float32) for s in run],
             "weight": [np.full(len(s.logprobs), s.loss_weight, np.float32) for s in run],
             "engine": [np.array(s.logprobs, np.float32) for s in run],
+            **{SAMPLE_COLUMN + name: [_column(s, name) for s in run] for name in names},
         }
         return _Update(samples, self._pack(run, columns))
 
@@ -153,6 +156,10 @@ class Trainer:
             if not np.isnan(gaps).all():
                 metrics["rollout/logprob_gap"] = float(np.nanmean(gaps))
         return metrics
+
+
+def _column(sample: Sample, name: str) -> Floats:
+    return np.array(sample.columns.get(name, [math.nan] * len(sample.logprobs)), np.float32)
 
 
 def _averages(results: Sequence[dict[str, float]]) -> dict[str, float]:
