@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from agentsdk.common import log
+
 # No library reports home, and subprocesses inherit this.
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
@@ -19,6 +21,11 @@ os.environ.update(
 )
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_warnings():
+    log._warned.get().clear()
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,28 @@
-"""The one logger of all three packages."""
+"""The one logger of all three packages, and warnings that a run gives only once."""
 
-import functools
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 logger = logging.getLogger("agentsdk")
 
+# The default serves calls outside any run.
+_warned: ContextVar[set[str]] = ContextVar("warned", default=set())  # noqa: B039
 
-@functools.cache
+
+@contextmanager
+def run_warnings() -> Iterator[None]:
+    """Start a run's own memory for `warn_once`. Tasks and threads started inside inherit it."""
+    outer = _warned.get()
+    _warned.set(set())
+    try:
+        yield
+    finally:
+        _warned.set(outer)  # not `reset`: a notebook may leave in another context than it entered
+
+
 def warn_once(message: str) -> None:
-    logger.warning(message)
+    if message not in (warned := _warned.get()):
+        warned.add(message)
+        logger.warning(message)

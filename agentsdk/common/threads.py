@@ -114,7 +114,7 @@ async def in_model_thread(function: Callable[..., T], *args: Any) -> T:
     """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
-    _model_queue(os.getpid()).put((future, function, args))
+    _model_queue(os.getpid()).put((future, contextvars.copy_context().run, (function, *args)))
     return await asyncio.wrap_future(future)
 
 

@@ -1,7 +1,9 @@
 """The one place that names a device type."""
 
 import importlib.util
+import os
 import re
+import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -139,13 +141,16 @@ def cluster_device(name: str | None, resources: Mapping[str, float]) -> Device:
     return next((device for device in (_NPU, _CUDA) if resources.get(device.ray_resource)), HOST)
 
 
-def reserved_ports(environ: Mapping[str, str]) -> set[int]:
-    """Those of every device type, for a process that cannot tell which its neighbours use."""
-    return {
-        port
-        for device in _DEVICES.values()
-        for port in device.reserved_ports({**dict(device.worker_defaults), **environ})
-    }
+def listen(host: str) -> socket.socket:
+    """A listening socket on a free port that no device type's collective library keeps."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    kept = [d.reserved_ports({**dict(d.worker_defaults), **os.environ}) for d in _DEVICES.values()]
+    for _ in range(100):
+        listener = socket.create_server((host, 0), family=family, backlog=4096)
+        if not any(listener.getsockname()[1] in ports for ports in kept):
+            return listener
+        listener.close()
+    raise ConfigError(f"The port ranges set for the collective library leave none free on {host}.")
 
 
 def _named(name: str) -> Device:

@@ -1,14 +1,12 @@
 """A policy as rollouts see it: a template, a context length and something that answers."""
 
-import itertools
-import random
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
-import anyio
 from pydantic import ValidationError
 
+from agentsdk.common.retries import with_retries as with_retries
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import PolicyConfig, Sampling
 from agentsdk.engines.base import Engine, Generation, Request
@@ -17,10 +15,6 @@ from agentsdk.policies.template import Template
 
 if TYPE_CHECKING:
     from agentsdk.policies.api import ApiClient
-
-T = TypeVar("T")
-FIRST_BACKOFF_SECONDS = 0.25
-_LONGEST_BACKOFF_SECONDS = 15.0
 
 
 @dataclass(frozen=True)
@@ -88,19 +82,6 @@ class ApiPolicy:
     config: PolicyConfig
     client: "ApiClient"
     retries: int
-
-
-async def with_retries(call: Callable[..., Awaitable[T]], *args: Any, retries: int) -> T:
-    for attempt in itertools.count():
-        try:
-            return await call(*args)
-        except EngineError as error:
-            if not error.retryable or attempt >= retries:
-                raise
-        # Jitter, so that calls that failed together do not come back together.
-        wait = min(FIRST_BACKOFF_SECONDS * 2**attempt, _LONGEST_BACKOFF_SECONDS)
-        await anyio.sleep(wait * (0.5 + random.SystemRandom().random()))
-    raise AssertionError("unreachable")
 
 
 def checked_sampling(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> Sampling:

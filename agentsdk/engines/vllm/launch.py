@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from typing import Protocol
 
 from agentsdk.config import Config, EngineConfig, PolicyConfig
 from agentsdk.errors import ConfigError
-from agentsdk.models.devices import Device, find_device, reserved_ports
+from agentsdk.models.devices import Device, find_device, listen
 
 LOOPBACK = "127.0.0.1"
 EXTENSION = "agentsdk_worker.Extension"
@@ -23,7 +22,6 @@ EXTENSION_FOLDER = Path(__file__).parent / "extension"
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _SHARED_MEMORY = 0.4
-_PORT_TRIES = 100
 _STOP_SECONDS = 5
 _LOG_TAIL_BYTES = 6000
 
@@ -170,18 +168,6 @@ def serve_environment(device: Device, inherited: Mapping[str, str]) -> dict[str,
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     }
-
-
-def listen(host: str) -> socket.socket:
-    """A listening socket on a free port, other than those that a collective library keeps."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    reserved = reserved_ports(os.environ)
-    for _ in range(_PORT_TRIES):
-        listener = socket.create_server((host, 0), family=family)
-        if listener.getsockname()[1] not in reserved:
-            return listener
-        listener.close()
-    raise ConfigError(f"The port ranges set for the collective library leave none free on {host}.")
 
 
 def _program(engine: EngineConfig) -> list[str]:

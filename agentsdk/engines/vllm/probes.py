@@ -116,5 +116,5 @@ async def check_logprobs(
 
 async def _sample(server: Server, model: str, prompt: list[int], sampling: Sampling) -> Generation:
     with anyio.move_on_after(_PROBE_SECONDS):
-        return await retrying(lambda: server.complete(model, prompt, sampling, seed=0), tries=7)
+        return await retrying(lambda: server.complete(model, prompt, sampling, seed=0), retries=6)
     raise EngineError(f"{server.url} gave no reply in {_PROBE_SECONDS} s. Is it paused or asleep?")

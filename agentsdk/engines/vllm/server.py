@@ -1,8 +1,7 @@
 """The HTTP calls to one vLLM server."""
 
-import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import aiohttp
@@ -10,12 +9,15 @@ import orjson
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from agentsdk.common.limits import SERVER_REPLY, LimitError
+from agentsdk.common.retries import with_retries
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
 from agentsdk.engines.vllm.replies import excerpt, parse_generation, parse_json
 from agentsdk.errors import EngineError
 
 T = TypeVar("T")
+retrying = partial(with_retries, first_wait=0.02)
+"""For the engine's own calls. A rollout's are tried again by its policy."""
 
 _CONNECT_SECONDS = 30
 _QUESTION_SECONDS = 30
@@ -114,7 +116,7 @@ class Server:
         self.workers = await self.rpc("agentsdk_state", WorkerState, seconds=_QUESTION_SECONDS)
 
     async def ping(self) -> None:
-        await retrying(lambda: self._fetch("GET", "/health", seconds=_QUESTION_SECONDS), tries=3)
+        await retrying(self._fetch, "GET", "/health", None, _QUESTION_SECONDS, retries=2)
 
     async def pause(self) -> None:
         """Requests in flight end with their tokens so far, and cached prefixes are dropped."""
@@ -122,7 +124,7 @@ class Server:
 
     async def post(self, path: str, payload: dict[str, Any] | None = None, tries: int = 3) -> None:
         data = orjson.dumps(payload or {})
-        await retrying(lambda: self._fetch("POST", path, data, _WORK_SECONDS), tries)
+        await retrying(self._fetch, "POST", path, data, _WORK_SECONDS, retries=tries - 1)
 
     async def rpc(
         self,
@@ -157,7 +159,7 @@ class Server:
             except ValidationError as error:
                 raise EngineError(f"{self.url}{path} is not vLLM's: {excerpt(body)}") from error
 
-        return await retrying(once, tries)
+        return await retrying(once, retries=tries - 1)
 
     async def disconnect(self) -> None:
         """Requests in flight fail. A later call connects again."""
@@ -182,18 +184,6 @@ class Server:
         if response.status != 200:
             raise _refusal(f"{self.url}{path}", response.status, body)
         return body
-
-
-async def retrying(call: Callable[[], Awaitable[T]], tries: int) -> T:
-    """For the engine's own calls. A rollout's are tried again by the runner."""
-    for attempt in range(tries - 1):
-        try:
-            return await call()
-        except EngineError as error:
-            if not error.retryable:
-                raise
-        await asyncio.sleep(0.02 * 2**attempt)
-    return await call()
 
 
 def _open_session() -> aiohttp.ClientSession:

@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 from agentsdk import EngineError, Generation
-from agentsdk.policies import policy
+from agentsdk.common import retries
 from agentsdk.testing import ScriptedEngine, run_agent, run_group
 from tests.scripted import ROW, agent_of, text_of, trained_texts
 
@@ -14,7 +14,7 @@ END = "<|im_end|>"
 
 @pytest.fixture(autouse=True)
 def no_backoff(monkeypatch):
-    monkeypatch.setattr(policy, "FIRST_BACKOFF_SECONDS", 0)
+    monkeypatch.setattr(retries, "FIRST_BACKOFF_SECONDS", 0)
 
 
 def generation(text, reason, version=0):

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from agentsdk.common.log import warn_once
 from agentsdk.data import load_rows
 from agentsdk.data.layout import KNOWN_COLUMNS, make_row
 from agentsdk.errors import DataError
@@ -186,7 +185,6 @@ def test_public_data_opens_as_it_is(shared, name, size, agent, answer):
 
 
 def test_a_solution_in_the_messages_does_not_slip_into_the_prompt(caplog):
-    warn_once.cache_clear()
     messages = [{"role": "user", "content": "2 + 3?"}, {"role": "assistant", "content": "5"}]
     [row] = load_rows([{"problem": "2 + 3?", "messages": messages}])
     assert (row["raw_prompt"], row["messages"]) == (messages[:1], messages)

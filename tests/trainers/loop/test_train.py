@@ -10,7 +10,6 @@ from pytest import approx
 from transformers import AutoModelForCausalLM
 
 from agentsdk import Agent
-from agentsdk.common.log import warn_once
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.store import read_metrics, read_rollouts
 from agentsdk.testing import ScriptedEngine
@@ -85,7 +84,6 @@ class Constant(Agent):
 
 
 def test_without_signal_the_weights_stay_whatever_the_decay(model, tmp_path, caplog):
-    warn_once.cache_clear()
     result = train(toy_config(model, tmp_path, optim={"weight_decay": 0.5}), agent=Constant)
     assert weight_gap(result.model, Path(model)) == 0
     assert [line["actor/version"] for line in result.metrics] == [0, 0, 0]

@@ -2,10 +2,7 @@
 
 import copy
 import os
-import random
-import socket
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -17,8 +14,7 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from agentsdk.config import Config, PolicyConfig
 from agentsdk.engines.base import NamedTensors
-from agentsdk.errors import RunError
-from agentsdk.models.devices import HOST, find_device
+from agentsdk.models.devices import HOST, find_device, listen
 from agentsdk_trainers.cluster.driver_code import DriverCode
 
 _BUCKET_BYTES = 256 * 2**20
@@ -35,7 +31,7 @@ class Rank:
     def listen(self) -> tuple[str, int]:
         """Open the store at which the ranks meet, on this node's address alone."""
         host = ray.util.get_node_ip_address()
-        listener = _listen(host, self._device.reserved_ports(os.environ))
+        listener = listen(host)
         port = listener.getsockname()[1]
         self._store = TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
@@ -96,12 +92,3 @@ class Rank:
         for _ in self._stream:
             pass
         self._device.free_cache()
-
-
-def _listen(host: str, reserved: set[int]) -> socket.socket:
-    """Below the ports that the kernel hands out, among which the reserved ones tend to lie."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for port in random.sample(sorted(set(range(20_000, 32_000)) - reserved), 100):
-        with suppress(OSError):  # taken
-            return socket.create_server((host, port), family=family, backlog=4096)
-    raise RunError(f"No port between 20000 and 32000 could be opened on {host}.")

@@ -2,7 +2,6 @@ from functools import partial
 
 import pytest
 
-from agentsdk.common.log import warn_once
 from tests.sdk.engines.vllm.fake import config_for
 
 
@@ -10,8 +9,7 @@ from tests.sdk.engines.vllm.fake import config_for
 def _isolated(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setattr("agentsdk.engines.vllm.pool._RECHECK_SECONDS", 0.02)
-    monkeypatch.setattr("agentsdk.policies.policy.FIRST_BACKOFF_SECONDS", 0.01)
-    warn_once.cache_clear()
+    monkeypatch.setattr("agentsdk.common.retries.FIRST_BACKOFF_SECONDS", 0.01)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from agentsdk.config import EngineConfig
 from agentsdk.engines.vllm import VllmEngine, launch, uses_vllm
 from agentsdk.errors import ConfigError, EngineError, RunError
-from agentsdk.models.devices import HOST, Device
+from agentsdk.models.devices import HOST, Device, listen
 from tests.sdk.engines.vllm.fake import FakeVllm, engine_for, sample, serving, shifted, until
 
 pytestmark = pytest.mark.anyio
@@ -247,4 +247,4 @@ def test_engine_keys_that_cannot_work_are_refused(keys):
 def test_no_port_is_taken_from_a_range_that_the_user_has_reserved(monkeypatch):
     monkeypatch.setenv("HCCL_HOST_SOCKET_PORT_RANGE", "1-65535")
     with pytest.raises(ConfigError, match="leave none free"):
-        launch.listen("127.0.0.1")
+        listen("127.0.0.1")
