@@ -10,12 +10,14 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
 
-from agentsdk.agent.chat import Chat, Prompt, as_messages
+from agentsdk.agent.chat import Chat, Prompt, as_messages, last_asked
 from agentsdk.agent.endpoint import Endpoint
 from agentsdk.agent.fields import accepted_fields
-from agentsdk.agent.grading import Score, as_components, finite_number, present
-from agentsdk.agent.scope import NOT_GIVEN, Scope, Transcript
+from agentsdk.agent.grading import Reward, as_components, present
+from agentsdk.agent.scope import Scope
 from agentsdk.agent.token_level import TokenLevel
+from agentsdk.agent.transcript import NOT_GIVEN, Transcript, given_components
+from agentsdk.common.numbers import finite_number
 from agentsdk.common.registry import Registry
 from agentsdk.common.seeds import derive_seed
 from agentsdk.engines.base import Generation
@@ -47,7 +49,7 @@ class Agent:
     `answer`. What `run` returns is the team's reward: a number, a dict of components or None.
     """
 
-    run: Callable[..., Awaitable[Score]]
+    run: Callable[..., Awaitable[Reward]]
 
     Options: ClassVar[type[BaseModel]] = type("Options", (BaseModel,), {})
     """Override it with a pydantic class that checks `agent_options.*`."""
@@ -99,10 +101,9 @@ class Agent:
         grader = self._scope.rollout.runner.grader
         return await grader.grade(response, {**self._scope.fields, **fields})
 
-    def reward(self, role: str, score: Score = NOT_GIVEN, /, **components: float | None) -> None:
+    def reward(self, role: str, score: Reward = NOT_GIVEN, /, **components: float | None) -> None:
         """`Chat.reward` for every chat of a role."""
-        rewards = self._scope.by_role.setdefault(role, Transcript("", role, train=True))
-        rewards.reward(score, **components)
+        self._scope.by_role.setdefault(role, {}).update(given_components(score, components))
 
     def log(self, **figures: float) -> None:
         """Record figures that are not trained on. A name logged again reports its mean."""
@@ -123,10 +124,7 @@ class Agent:
         self._scope.children.append(scope)
         returned = await play(agent_class, scope, given=fields)
         chats = [chat for chat in scope.transcripts() if isinstance(chat, Chat)]
-        # By the order of asking, not of finishing; its own chats go before its sub-agents'.
-        ranked = sorted(chats, key=lambda chat: (chat._scope is scope, chat._asked_at))
-        replies = (chat.last_reply for chat in reversed(ranked) if chat.last_reply)
-        return CallResult(next(replies, None), chats, returned, present(scope.returned))
+        return CallResult(last_asked(chats, scope), chats, returned, present(scope.returned))
 
     def endpoint(self, role: str, *, train: bool = True, **overrides: Any) -> Endpoint:
         """Where any library or child process can send chat completions, to be recorded as `role`.
@@ -199,7 +197,7 @@ def list_agents() -> dict[str, type[Agent]]:
     return {name: AGENTS.resolve(name) for name in AGENTS.names()}
 
 
-async def play(agent_class: type[Agent], scope: Scope, given: Mapping[str, Any]) -> Score:
+async def play(agent_class: type[Agent], scope: Scope, given: Mapping[str, Any]) -> Reward:
     """Run one agent. It gets a copy of the row to change as it likes, and `given` as it is."""
     runner = scope.rollout.runner
     agent = agent_class()

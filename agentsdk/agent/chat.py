@@ -1,29 +1,21 @@
-"""A conversation with one role, kept as an append-only list of ids."""
+"""A conversation with one role."""
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from agentsdk.agent.scope import Scope, Transcript, record_turn
+from agentsdk.agent.scope import Scope
+from agentsdk.agent.token_log import TokenLog
+from agentsdk.agent.transcript import Transcript
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Sampling
 from agentsdk.policies.policy import ApiPolicy, Policy, checked_sampling, with_retries
-from agentsdk.policies.replies import as_message, read_reply
+from agentsdk.policies.replies import read_reply
 from agentsdk.records import Message, Reply, Sample
 from agentsdk.tools.tool import ToolResult, ToolSource, as_tools, run_calls
 
 Prompt = str | Sequence[Mapping[str, Any]]
 _UNLIMITED_ROOM = 2**31
-
-
-class Mark(NamedTuple):
-    """A moment in a chat. Its lists only grow, so lengths are enough to go back to it."""
-
-    chat: "Chat"
-    ids: list[int]
-    tokens: int
-    covered: int
-    messages: int
 
 
 class Chat(Transcript):
@@ -39,20 +31,15 @@ class Chat(Transcript):
         train: bool,
     ) -> None:
         self._policy = scope.rollout.runner.policy_for(role)
-        super().__init__(chat_id, role, train and self._policy.config.trained)
+        self._log = TokenLog(messages, self._new_sample)
+        super().__init__(chat_id, role, train and self._policy.config.trained, self._log.samples)
         self._scope = scope
         self._wants_training = train
         self._tools = as_tools(tools)
         self._schemas = [tool.schema for tool in self._tools.values()]
         if any(tool.gives_reward for tool in self._tools.values()):
             self._tool_reward = 0.0  # so that no call counts as 0, and not as absent
-        self._messages = messages
-        self._ids: list[int] = []  # up to the end of the last reply
-        self._covered = 0  # how many messages `_ids` holds
-        self._next_prompt: list[int] | None = None
-        self._extends_sample = False
         self._replying = False
-        self._turns = 0
         self._asked_at = 0  # the rollout's count of replies when this chat was last asked
         self.last_reply: Reply | None = None
         scope.children.append(self)
@@ -60,31 +47,31 @@ class Chat(Transcript):
     @property
     def messages(self) -> list[Message]:
         """A copy of the conversation. To change it, use `add` or `rewrite`."""
-        return copy.deepcopy(self._messages)
+        return copy.deepcopy(self._log.messages)
 
     @property
     def room(self) -> int:
         """How many tokens the next reply can have at most."""
         if isinstance(self._policy, ApiPolicy):
             return _UNLIMITED_ROOM  # only the endpoint can count its tokens
-        return max(0, self._policy.context_length - len(self._prompt_ids(self._policy)))
+        return max(
+            0, self._policy.context_length - len(self._log.prompt(self._policy, self._schemas))
+        )
 
     def add(self, role: str, content: str, **extra: Any) -> None:
         """Append a message. `extra` holds its further keys, such as `tool_call_id`."""
         self._require_idle()
-        self._messages += as_messages([{"role": role, "content": content, **extra}])
-        self._next_prompt = None
+        self._log.add(as_messages([{"role": role, "content": content, **extra}]))
 
     def rewrite(self, prompt: Prompt) -> None:
         """Replace the history, as after a summary. The chat goes on in a new sample."""
         self._require_idle()
-        self._messages, self._ids, self._covered = as_messages(prompt), [], 0
-        self._next_prompt, self._extends_sample = None, False
+        self._log.rewrite(as_messages(prompt))
 
     def fork(self, role: str | None = None, *, train: bool | None = None) -> "Chat":
         """A branch that starts unscored, and holds the tokens so far without training on them."""
         self._require_idle()
-        fork = self._fork_at(self._mark(), role or self.role, train)
+        fork = Mark(self).fork(role or self.role, train)
         fork.last_reply = self.last_reply
         return fork
 
@@ -126,34 +113,13 @@ class Chat(Transcript):
             reply = await self.reply(sampling_params, **overrides)
         return reply
 
-    def _mark(self) -> Mark:
-        return Mark(self, self._ids, len(self._ids), self._covered, len(self._messages))
-
-    def _stands_at(self, mark: Mark) -> bool:
-        return len(self._messages) == mark.messages and not self._replying
-
-    def _fork_at(self, mark: Mark, role: str, train: bool | None) -> "Chat":
-        chat_id = self._scope.new_id(role, [self.id, mark.messages])
-        messages, tools = self._messages[: mark.messages], self._tools.values()
-        fork = Chat(
-            self._scope,
-            chat_id,
-            role,
-            messages,
-            tools,
-            self._wants_training if train is None else train,
-        )
-        # Another policy may have another tokenizer; then the fork starts from the messages.
-        if getattr(fork._policy, "template", None) is getattr(self._policy, "template", None):
-            fork._ids, fork._covered = mark.ids[: mark.tokens], mark.covered
-        return fork
-
     async def _sample(self, policy: Policy, sampling: Sampling) -> Reply:
-        ids, rollout, template = self._prompt_ids(policy), self._scope.rollout, policy.template
+        rollout, template, turn = self._scope.rollout, policy.template, self._log.replies
+        ids = self._log.prompt(policy, self._schemas)
         if len(ids) >= policy.context_length:
             await self._note_full_context(len(ids), policy.context_length)
             return Reply("", "", finish_reason="context")
-        generation = await rollout.generate(policy, ids, sampling, self.role, self.id, self._turns)
+        generation = await rollout.generate(policy, ids, sampling, self.role, self.id, turn)
         assert generation.finish_reason != "abort"
         written = generation.token_ids
         reply = read_reply(
@@ -162,60 +128,30 @@ class Chat(Transcript):
             thinking=template.opens_thinking,
             schemas=self._schemas,
             stop=sampling.stop,
-            id_prefix=f"call_{derive_seed(self.id, self._turns):x}",
+            id_prefix=f"call_{derive_seed(self.id, turn):x}",
         )
-        sample = self._record(reply)
-        sample.loss_mask += [0] * (len(ids) - len(sample.token_ids))
-        sample.token_ids += ids[len(sample.token_ids) :]
-        record_turn(sample, generation, sampling.temperature)
-        self._ids = sample.token_ids
+        self._log.record_sampled(reply, generation, sampling.temperature)
         return reply
 
     async def _ask(self, policy: ApiPolicy, sampling: Sampling) -> Reply:
-        seed = derive_seed(self._scope.rollout.seed, self.id, self._turns)
-        arguments = (self._messages, self._schemas, sampling, seed)
+        seed = derive_seed(self._scope.rollout.seed, self.id, self._log.replies)
+        arguments = (self._log.messages, self._schemas, sampling, seed)
         with self._scope.rollout.noting_faults():
             reply = await with_retries(policy.client.reply, *arguments, retries=policy.retries)
         if reply.finish_reason == "context":
             await self._scope.rollout.note_no_room(self.id)
         else:
-            self._record(reply)
+            self._log.record(reply)
         return reply
 
-    def _record(self, reply: Reply) -> Sample:
-        """Add the reply to the messages, and give the sample that its tokens belong to."""
-        if not self._extends_sample:
-            names = (self._scope.rollout.rollout_id, self.id, self.role, self._policy.name)
-            self._samples.append(Sample(*names, [], [], [], [], [], len(self._samples), self.train))
-        sample = self._samples[-1]
-        self._messages.append(as_message(reply))
-        sample.messages += self._messages[len(sample.messages) :]
-        self._covered, self._turns = len(self._messages), self._turns + 1
-        self._next_prompt, self._extends_sample = None, True
-        return sample
-
-    def _prompt_ids(self, policy: Policy) -> list[int]:
-        if self._next_prompt is None:
-            self._next_prompt = self._build_prompt(policy)
-        return self._next_prompt
-
-    def _build_prompt(self, policy: Policy) -> list[int]:
-        template = policy.template
-        if not self._ids:
-            return template.prompt(self._messages, self._schemas)
-        ids = self._ids + template.continuation(self._messages[self._covered :], self._ids[-1])
-        if policy.config.history == "template":
-            rendered = template.prompt(self._messages, self._schemas)
-            self._extends_sample = template.decode(rendered) == template.decode(ids)
-            if not self._extends_sample:
-                return rendered
-        self._extends_sample = bool(self._samples) and self._samples[-1].token_ids is self._ids
-        return ids
+    def _new_sample(self, part: int) -> Sample:
+        names = (self._scope.rollout.rollout_id, self.id, self.role, self._policy.name)
+        return Sample(*names, [], [], [], [], [], part, self.train)
 
     async def _note_full_context(self, tokens: int, limit: int) -> None:
         rollout = self._scope.rollout
         await rollout.note_no_room(self.id)
-        if not self._ids:
+        if not self._log.position.tokens:
             tools = " with its tool list" if self._tools else ""
             rollout.notes.append(
                 f"Row {rollout.row}: the prompt of {self.role!r} has {tokens} tokens{tools}, "
@@ -228,6 +164,40 @@ class Chat(Transcript):
                 f"The chat of {self.role!r} is waiting for a reply. "
                 "To sample side by side, fork it first or open several chats."
             )
+
+
+class Mark:
+    """A moment in a chat, from which it can be forked after it has moved on."""
+
+    def __init__(self, chat: Chat) -> None:
+        self.chat = chat
+        self._position = chat._log.position
+
+    @property
+    def sample(self) -> Sample:
+        """The sample that holds the chat's last reply."""
+        return self.chat._log.samples[-1]
+
+    @property
+    def is_current(self) -> bool:
+        return len(self.chat._log.messages) == self._position.messages and not self.chat._replying
+
+    def fork(self, role: str, train: bool | None = None) -> Chat:
+        chat, count = self.chat, self._position.messages
+        chat_id = chat._scope.new_id(role, [chat.id, count])
+        train = chat._wants_training if train is None else train
+        messages = chat._log.messages[:count]
+        fork = Chat(chat._scope, chat_id, role, messages, chat._tools.values(), train)
+        # Another policy may have another tokenizer; then the fork starts from the messages.
+        if getattr(fork._policy, "template", None) is getattr(chat._policy, "template", None):
+            fork._log.inherit(self._position)
+        return fork
+
+
+def last_asked(chats: Iterable[Chat], scope: Scope) -> Reply | None:
+    """By the order of asking, not of finishing. An agent's own chats go before its sub-agents'."""
+    ranked = sorted(chats, key=lambda chat: (chat._scope is scope, chat._asked_at))
+    return next((chat.last_reply for chat in reversed(ranked) if chat.last_reply), None)
 
 
 def as_messages(prompt: Prompt) -> list[Message]:

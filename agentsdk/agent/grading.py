@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,13 +9,14 @@ import anyio
 
 from agentsdk.agent.fields import accepted_fields, missing_fields
 from agentsdk.common.log import warn_once
+from agentsdk.common.numbers import finite_number
 from agentsdk.common.registry import Registry
 from agentsdk.common.threads import call_off_loop
 from agentsdk.config import Config
 from agentsdk.errors import DataError
 from agentsdk.records import Rewards
 
-Score = float | Mapping[str, float | None] | None
+Reward = float | Mapping[str, float | None] | None
 Components = dict[str, float | None]
 """None is an absent component. It hides one of the same name that would be inherited."""
 
@@ -36,14 +36,6 @@ def as_components(score: Any) -> Components:
 
 def present(components: Components) -> Rewards:
     return {name: value for name, value in components.items() if value is not None}
-
-
-def finite_number(value: Any, what: str) -> float:
-    if not hasattr(value, "__float__") or isinstance(value, str):
-        raise TypeError(f"{what} must be a number, not {type(value).__name__}: {value!r:.80}")
-    if not math.isfinite(value):
-        raise ValueError(f"{what} is {value}. It must be finite, or None where it is unknown.")
-    return float(value)
 
 
 def find_reward(config: Config, data_source: object) -> Callable[..., Any]:

@@ -3,28 +3,28 @@
 import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import anyio
 import orjson
 
 from agentsdk.agent.endpoint import Endpoint
-from agentsdk.agent.grading import Components, Score, as_components, present
+from agentsdk.agent.grading import Components
+from agentsdk.agent.transcript import Transcript, scored_samples
 from agentsdk.common.log import warn_once
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation, Request
 from agentsdk.errors import EngineError, RunError
 from agentsdk.policies.policy import Policy
-from agentsdk.records import TOOL_COMPONENT, Sample, Turn
+from agentsdk.records import Sample
 
 if TYPE_CHECKING:
     from agentsdk.runner.runner import Runner
 
-NOT_GIVEN: Any = object()
 _MAX_REPLIES_WITHOUT_ROOM = 100
 
 
@@ -86,32 +86,6 @@ class LiveRollout:
             )
 
 
-class Transcript:
-    """The samples of one chat, and the rewards that are its own."""
-
-    def __init__(self, chat_id: str, role: str, train: bool) -> None:
-        self.id = chat_id
-        self.role = role
-        self.train = train
-        self._samples: list[Sample] = []
-        self._rewards: Components = {}
-        self._tool_reward: float | None = None
-
-    def reward(self, score: Score = NOT_GIVEN, /, **components: float | None) -> None:
-        """Set rewards that win over inherited ones of the same name. A bare number is `reward`."""
-        if score is not NOT_GIVEN:
-            self._rewards.update(as_components(score))
-        self._rewards.update(as_components(components))
-
-    def _scored_samples(self, given: Sequence[Components]) -> Iterator[Sample]:
-        merged = {name: value for layer in (*given, self._rewards) for name, value in layer.items()}
-        rewards = present(merged)
-        if self._tool_reward is not None and (rewards or self._tool_reward):
-            rewards[TOOL_COMPONENT] = rewards.get(TOOL_COMPONENT, 0.0) + self._tool_reward
-        for sample in self._samples:
-            yield replace(sample, rewards=dict(rewards))
-
-
 @dataclass
 class Scope:
     """One agent's part of a rollout: the agent that the runner started, or one that it called."""
@@ -121,7 +95,7 @@ class Scope:
     fields: dict[str, Any]
     children: "list[Transcript | Scope]" = field(default_factory=list)
     returned: Components = field(default_factory=dict)
-    by_role: dict[str, Transcript] = field(default_factory=dict)
+    by_role: dict[str, Components] = field(default_factory=dict)
     """Holds what `Agent.reward` set for each role."""
     endpoints: dict[str, Endpoint] = field(default_factory=dict)
     _opened: Counter[str] = field(default_factory=Counter)
@@ -150,21 +124,8 @@ class Scope:
                 yield from child.samples(*scopes)
                 continue
             layers = [scope.returned for scope in scopes if child.train]
-            layers += [s.by_role[child.role]._rewards for s in scopes if child.role in s.by_role]
-            yield from child._scored_samples(layers)
-
-
-def record_turn(sample: Sample, generation: Generation, temperature: float) -> None:
-    """Append sampled tokens to a sample, as tokens to train on unless they were picked greedily."""
-    assert generation.finish_reason != "abort"
-    start, count = len(sample.token_ids), len(generation.token_ids)
-    trained = sample.train and temperature > 0
-    sample.token_ids += generation.token_ids
-    sample.loss_mask += [int(trained)] * count
-    sample.turns.append(Turn(start, start + count, temperature, generation.finish_reason))
-    if trained:
-        sample.logprobs += generation.logprobs
-        sample.versions += generation.versions
+            layers += [s.by_role[child.role] for s in scopes if child.role in s.by_role]
+            yield from scored_samples(child, layers)
 
 
 def _canonical(content: object) -> bytes:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from agentsdk.agent.scope import Scope, Transcript
+from agentsdk.agent.scope import Scope
+from agentsdk.agent.transcript import Transcript
 from agentsdk.common.log import warn_once
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
@@ -65,9 +66,9 @@ class TokenLevel:
         if wanted is not None and len(wanted) != len(ids):
             raise ValueError(f"The loss mask has {len(wanted)} entries for {len(ids)} tokens.")
         policy = self.policy(role)
-        chat = Transcript(self._scope.new_id(role, ids), role, train and policy.config.trained)
-        names = (self._scope.rollout.rollout_id, chat.id, role, policy.name)
-        sample = Sample(*names, ids, [0] * len(ids), [], [], [], train=chat.train)
+        chat_id, train = self._scope.new_id(role, ids), train and policy.config.trained
+        names = (self._scope.rollout.rollout_id, chat_id, role, policy.name)
+        sample = Sample(*names, ids, [0] * len(ids), [], [], [], train=train)
         # Of two replies that came out the same, the one not trained yet goes first.
         for sampled in sorted(self._sampled, key=lambda s: (s.start, len(s.trained))):
             free = not sample.turns or sample.turns[-1].end <= sampled.start
@@ -80,12 +81,12 @@ class TokenLevel:
                     f"The loss mask is 1 at token {place}, but generate did not sample that token "
                     "after these very ids. Was text decoded and encoded again, or the start cut?"
                 )
-        if chat.train and not sample.turns and not self._scope.rollout.without_room:
+        if train and not sample.turns and not self._scope.rollout.without_room:
             warn_once(
                 f"A sample of the role {role!r} trains nothing: no reply of generate follows "
                 "the very ids of its prompt. Was text decoded and encoded again, or the start cut?"
             )
-        chat._samples.append(sample)
+        chat = Transcript(chat_id, role, train, [sample])
         self._scope.children.append(chat)
         return chat
 

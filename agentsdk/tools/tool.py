@@ -14,8 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
-from agentsdk.agent.grading import finite_number
 from agentsdk.common.limits import TOOL_RESULT
+from agentsdk.common.numbers import finite_number
 from agentsdk.common.registry import load_object
 from agentsdk.common.threads import call_off_loop, gather
 from agentsdk.config.tools import ToolsConfig

@@ -70,12 +70,12 @@ class Recorder:
             reason = "The messages leave no room for a reply in the model's context length."
             raise ApiError(400, reason, "context_length_exceeded", "messages")
         wire = wire_message(reply, request)
-        mark = chat._mark()
+        mark = Mark(chat)
         self._exchanges[_digest(histories[-1], _essence(plain_message(wire)))].append(mark)
-        sample = chat._samples[-1]
+        sample = mark.sample
         start = sample.turns[-1].start if sample.turns else 0
         return Answer(
-            id=f"chatcmpl-{chat.id}-{mark.messages}",
+            id=f"chatcmpl-{chat.id}-{len(messages) + 1}",
             model=sample.policy,
             message=wire,
             finish_reason="tool_calls" if "tool_calls" in wire else reply.finish_reason,
@@ -87,8 +87,8 @@ class Recorder:
         """The chat of the longest known history, or a fork of it where that has moved on."""
         for known in range(len(messages), 0, -1):
             if marks := self._exchanges.get(histories[known]):
-                waiting = (mark.chat for mark in marks if mark.chat._stands_at(mark))
-                chat = next(waiting, None) or marks[0].chat._fork_at(marks[0], self._role, None)
+                waiting = (mark.chat for mark in marks if mark.is_current)
+                chat = next(waiting, None) or marks[0].fork(self._role)
                 for message in messages[known:]:
                     chat.add(**message)
                 return chat
