@@ -1,12 +1,17 @@
-"""Lets an actor import what the driver has imported, on a machine that lacks the user's files."""
+"""Lets an actor import what the driver has imported, on a machine that lacks the user's files.
 
-import importlib.abc
-import importlib.machinery
-import importlib.util
+Ray's `py_modules` can only be set when a job starts, and a pickle cannot hold the clients and
+locks that a module makes as it is imported. So the sources travel, and are imported as usual.
+"""
+
 import os
 import sys
 import sysconfig
+from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.abc import MetaPathFinder, SourceLoader
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Self
@@ -15,32 +20,20 @@ _OWN_PACKAGES = ("agentsdk", "agentsdk_agents", "agentsdk_trainers")
 
 
 @dataclass(frozen=True)
-class _Source:
-    file: str | None
-    text: bytes
-    folders: list[str] | None
-    """Where a package looks for its modules."""
-
-
-@dataclass(frozen=True)
-class DriverCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """The driver's working folder, its import path, and every module of it that is not installed.
-
-    What a script or a notebook defines is not here: pickles carry that whole.
-    """
+class DriverCode(MetaPathFinder, SourceLoader):
+    """The driver's working folder, its import path, and its modules that are not installed."""
 
     folder: Path
     path: list[str]
-    sources: dict[str, _Source]
+    files: dict[str, str]
+    sources: dict[str, bytes]
 
     @classmethod
     def collect(cls) -> Self:
-        modules = dict(sys.modules)
-        own = [name for name, module in modules.items() if _is_the_users(name, module)]
-        names = {name.rsplit(".", up)[0] for name in own for up in range(name.count(".") + 1)}
-        sources = {name: _source(modules[name]) for name in names if name in modules}
         path = [str(Path(entry).resolve()) for entry in sys.path if not _is_installed(entry)]
-        return cls(Path.cwd(), path, sources)
+        modules = dict(sys.modules).items()
+        files = {name: file for name, module in modules if (file := _users_file(name, module))}
+        return cls(Path.cwd(), path, files, {f: Path(f).read_bytes() for f in files.values()})
 
     def install(self) -> None:
         if self.folder.is_dir():
@@ -49,41 +42,29 @@ class DriverCode(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         sys.meta_path.insert(0, self)
 
     def find_spec(
-        self, name: str, path: object = None, target: object = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if (source := self.sources.get(name)) is None:
-            return None
-        if source.file and Path(source.file).is_file():
-            return importlib.util.spec_from_file_location(
-                name, source.file, submodule_search_locations=source.folders
-            )
-        spec = importlib.machinery.ModuleSpec(name, self, origin=source.file)
-        spec.has_location = source.file is not None
-        spec.submodule_search_locations = source.folders
-        return spec
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        if file := self.files.get(name):
+            loader = None if Path(file).is_file() else self
+            return spec_from_file_location(name, file, loader=loader)
+        if any(other.startswith(f"{name}.") for other in self.files):  # it has no __init__.py
+            return PathFinder.find_spec(name, path) or ModuleSpec(name, None, is_package=True)
+        return None
 
-    def exec_module(self, module: ModuleType) -> None:
-        source = self.sources[module.__name__]
-        exec(compile(source.text, source.file or "", "exec", dont_inherit=True), vars(module))
+    def get_filename(self, fullname: str) -> str:
+        return self.files[fullname]
 
-    def get_source(self, name: str) -> str:
-        """For tracebacks."""
-        return importlib.util.decode_source(self.sources[name].text)
+    def get_data(self, path: str) -> bytes:
+        return self.sources[path]
 
 
-def _source(module: ModuleType) -> _Source:
-    file, folders = vars(module).get("__file__"), vars(module).get("__path__")
-    text = Path(file).read_bytes() if file else b""
-    return _Source(file, text, None if folders is None else list(folders))
-
-
-def _is_the_users(name: str, module: object) -> bool:
-    if name.startswith("__") or name.partition(".")[0] in _OWN_PACKAGES:
-        return False
+def _users_file(name: str, module: object) -> str | None:
     # Asking a lazy module for an attribute would load it.
-    file = vars(module).get("__file__") if type(module) is ModuleType else None
-    is_source = isinstance(file, str) and file.endswith(".py") and not _is_installed(file)
-    return is_source and Path(str(file)).is_file()
+    if type(module) is not ModuleType or name.startswith("__"):
+        return None
+    file = str(vars(module).get("__file__"))
+    foreign = name.partition(".")[0] in _OWN_PACKAGES or _is_installed(file)
+    return file if not foreign and file.endswith(".py") and Path(file).is_file() else None
 
 
 def _is_installed(path: str) -> bool:
