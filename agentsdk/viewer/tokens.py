@@ -9,7 +9,10 @@ _LONGEST_WAIT = 64  # tokens; keeps the cost linear where bytes never add up to 
 
 
 def spell(ids: Sequence[int], tokenizer: Tokenizer) -> list[str]:
-    """The text that each token adds. A character of several tokens goes to the last of them."""
+    """The text that each token adds. A character of several tokens goes to the last of them.
+
+    The library's `DecodeStream` would raise on a stray byte after a whole character.
+    """
 
     def decode(start: int, end: int) -> str:
         return str(tokenizer.decode(ids[start:end], skip_special_tokens=False))

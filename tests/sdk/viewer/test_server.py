@@ -95,6 +95,9 @@ def test_spelling_joins_split_characters_and_keeps_leading_spaces():
     by_word = Tokenizer(models.WordLevel({"▁a": 0, "▁b": 1}, "▁a"))
     by_word.decoder = decoders.Metaspace()
     assert spell([0, 1, 0], by_word) == ["a", " b", " a"]
+    fallback = Tokenizer(models.BPE({"<0xC3>": 0, "<0xA9>": 1, "a": 2}, [], byte_fallback=True))
+    fallback.decoder = decoders.ByteFallback()
+    assert spell([0, 1, 0, 2], fallback)[:2] == ["", "é"]  # then a stray byte, which is no error
 
 
 def test_a_link_out_of_the_run_folder_is_not_followed(run_folder, tmp_path):

@@ -20,7 +20,7 @@ _OWN_PACKAGES = ("agentsdk", "agentsdk_agents", "agentsdk_trainers")
 
 
 @dataclass(frozen=True)
-class DriverCode(MetaPathFinder, SourceLoader):
+class DriverCode(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     """The driver's working folder, its import path, and its modules that are not installed."""
 
     folder: Path

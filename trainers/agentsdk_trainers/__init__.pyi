@@ -1,0 +1,10 @@
+from .algorithms.advantages import Batch as Batch
+from .algorithms.advantages import assign_advantages as assign_advantages
+from .algorithms.advantages import register_estimator as register_estimator
+from .algorithms.loss import Tokens as Tokens
+from .algorithms.loss import register_loss as register_loss
+from .backends import open_backend as open_backend
+from .backends.base import Scores as Scores
+from .loop.launch import TrainResult as TrainResult
+from .loop.trainer import Trainer as Trainer
+from .training import train as train
