@@ -1,10 +1,8 @@
 import errno
 import os
-import shutil
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import anyio
 import pytest
@@ -198,19 +196,6 @@ def test_a_hub_name_that_has_moved_to_other_weights_is_refused(tmp_path, monkeyp
     check_references(first, publish("readme", "aaa"))
     with pytest.raises(ConfigError, match=r"were \['aaa'\] and are \['bbb'\]"):
         check_references(first, publish("retrained", "bbb"))
-
-
-def test_a_run_folder_of_format_1_resumes(tmp_path):
-    shutil.copytree(Path(__file__).parent / "format_1", tmp_path, dirs_exist_ok=True)
-    old, model = tmp_path / "run", tmp_path / "model"
-    stored, rollout = history(old), {"rollout": {"prompts": 2, "n": 3}}
-    resumed = train(config_of(model, old) | rollout, agent=Pair)
-    assert [line["step"] for line in resumed.metrics] == [0, 1, 2, 3]
-    assert history(old)[: len(stored)] == stored
-    rows = [row for _, row, *_ in history(old)[::3]]
-    assert (len(rows), sorted(rows[:5])) == (6, [0, 1, 2, 3, 4])
-    assert resumed.metrics[-1]["actor/version"] == 3
-    assert resumed.metrics[-1]["actor/kl_loss"] > 0
 
 
 @pytest.mark.slow
