@@ -20,7 +20,17 @@ TOOL_COMPONENT = "tool"
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """A call that the policy wrote. If it cannot be read, `error` says why."""
+    """A tool call that the policy wrote.
+
+    Attributes:
+        name: The name of the tool.
+        arguments: Its arguments, by name.
+        id: Links the call to its result.
+        error: Why the call cannot be read, or None if it can.
+
+    Example:
+        searches = [call for call in reply.tool_calls if call.name == "search"]
+    """
 
     name: str
     arguments: dict[str, Any]
@@ -30,7 +40,20 @@ class ToolCall:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """One turn of a chat: `raw` is all that was written, `text` is without thinking and calls."""
+    """What a policy wrote in one turn of a chat.
+
+    Attributes:
+        raw: All that was written, without the end token.
+        text: The answer: `raw` without thinking, tool calls and the stop string.
+        reasoning: The thinking.
+        tool_calls: The calls, in order.
+        finish_reason: `stop`, `length` if it was cut off, or `context` if the chat had no room.
+
+    Example:
+        reply = await chat.reply(sampling_params)
+        if reply.finish_reason == "stop":
+            print(reply.text)
+    """
 
     raw: str
     text: str
@@ -45,7 +68,17 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """The span `token_ids[start:end]` of a sample came from one reply, trained or not."""
+    """The tokens of a sample that came from one reply, whether they are trained or not.
+
+    Attributes:
+        start: Index of the first token.
+        end: Index after the last token.
+        temperature: The sampling temperature.
+        finish_reason: Why the reply ended, as in `Reply`.
+
+    Example:
+        replies = [sample.token_ids[turn.start : turn.end] for turn in sample.turns]
+    """
 
     start: int
     end: int
@@ -55,7 +88,19 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class Baseline:
-    """What one reward of a chat was compared with: the chats of its group that share `pool`."""
+    """What one reward of a chat was compared with to get its advantage.
+
+    Attributes:
+        pool: Names the chats of the group that were compared, such as those of one role.
+        reward: The chat's own reward.
+        mean: The mean over those chats, in which each rollout counts once.
+        std: Their standard deviation.
+        rollouts: The number of rollouts that they belong to.
+
+    Example:
+        baseline = sample.baselines["total"]
+        above_average = baseline.reward > baseline.mean
+    """
 
     pool: str
     reward: float
@@ -68,9 +113,24 @@ class Baseline:
 class Sample:
     """One unbroken token sequence of one chat.
 
-    `loss_mask` is 1 on sampled tokens that may be trained: never in a greedy turn, an untrained
-    chat or what a fork inherited. `logprobs` and `versions` have one entry for each such token;
-    an unknown logprob is NaN. The trainer fills in `advantage`, `baselines` and `loss_weight`.
+    Attributes:
+        rollout_id: The rollout that it belongs to, which its siblings share.
+        chat_id: The chat that it came from.
+        role: The role of that chat.
+        policy: The name of the policy that played the role.
+        token_ids: Prompts and replies, as the engine saw them.
+        loss_mask: 1 on sampled tokens that may be trained: never in a greedy turn, an untrained
+            chat or what a fork inherited.
+        logprobs: The engine's logprob of each token with mask 1, or NaN where it is unknown.
+        versions: The weight version that sampled each token with mask 1.
+        turns: Where the replies are.
+        train: False for an untrained chat.
+        messages: The conversation up to the last reply.
+        rewards: The chat's reward components.
+        advantage: Set by the trainer, or None if the sample was not trained.
+
+    Example:
+        trained = [token for token, on in zip(sample.token_ids, sample.loss_mask) if on]
     """
 
     rollout_id: str
@@ -107,11 +167,28 @@ class Sample:
 
 @dataclass(slots=True)
 class Rollout:
-    """The one outcome of one run of an agent on one row.
+    """The outcome of one run of an agent on one row.
 
-    `rewards` are the team's, and `logged` holds the figures of `Agent.log`. A rollout that failed
-    or timed out keeps its samples to be looked at; they have rewards, and so are trained, only
-    under `rollout.failure_reward`.
+    A rollout that failed or timed out keeps its samples to be looked at. They have rewards, and so
+    are trained, only under `rollout.failure_reward`.
+
+    Attributes:
+        rollout_id: Identifies it within the run.
+        group_id: Shared by the rollouts of one draw of one row.
+        row: Index of the row in the data.
+        step: The training step.
+        status: `ok`, `empty` if no chat replied, `failed` or `timeout`.
+        error: The traceback or the reason, where there is one.
+        rewards: The team's reward components.
+        samples: The samples of all its chats.
+        agent: The name of the agent.
+        data_source: The row's `data_source`.
+        evaluation: Whether it was part of an evaluation.
+        logged: The figures of `Agent.log`.
+        seconds: How long it took.
+
+    Example:
+        failures = [r.error for r in read_rollouts("runs/default") if r.status == "failed"]
     """
 
     rollout_id: str

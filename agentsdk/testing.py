@@ -27,7 +27,11 @@ SCRIPTED_LOGPROB = -1.0
 
 
 class ByteTokenizer:
-    """One token a UTF-8 byte, under ChatML: `<|im_start|>` is 256 and `<|im_end|>` is 257."""
+    """One token per UTF-8 byte, under ChatML: `<|im_start|>` is 256 and `<|im_end|>` is 257.
+
+    Example:
+        text = ByteTokenizer().decode(rollout.samples[0].token_ids)
+    """
 
     _SPECIAL = ("<|im_start|>", "<|im_end|>")
     eos_token_id = 257
@@ -44,17 +48,44 @@ class ByteTokenizer:
         self._compiled: dict[str, jinja2.Template] = {}
 
     def encode(self, text: str, **_: Any) -> list[int]:
+        """The ids of a text.
+
+        Args:
+            text: Any text. The two special tokens become one id each.
+
+        Example:
+            assert ByteTokenizer().encode("a<|im_end|>") == [97, 257]
+        """
         ids: list[int] = []
         for piece in re.split(r"(<\|im_start\|>|<\|im_end\|>)", text):
             ids += [256 + self._SPECIAL.index(piece)] if piece in self._SPECIAL else piece.encode()
         return ids
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False, **_: Any) -> str:
+        """The text of some ids.
+
+        Args:
+            ids: Bytes and special tokens.
+            skip_special_tokens: Leave the special tokens out.
+
+        Example:
+            assert ByteTokenizer().decode([97, 257]) == "a<|im_end|>"
+        """
         special = [b"" if skip_special_tokens else token.encode() for token in self._SPECIAL]
         pieces = (special[token - 256] if token >= 256 else bytes([token]) for token in ids)
         return b"".join(pieces).decode(errors="replace")
 
     def apply_chat_template(self, messages: Any, tokenize: bool = True, **switches: Any) -> Any:
+        """Render messages with `chat_template`.
+
+        Args:
+            messages: The conversation.
+            tokenize: Return ids rather than text.
+            **switches: Variables of the template, such as `add_generation_prompt`.
+
+        Example:
+            ids = ByteTokenizer().apply_chat_template([{"role": "user", "content": "Hi."}])
+        """
         if self.chat_template not in self._compiled:
             self._compiled[self.chat_template] = jinja2.Template(self.chat_template)
         text = self._compiled[self.chat_template].render(messages=messages, **switches)
@@ -62,12 +93,19 @@ class ByteTokenizer:
 
 
 class ScriptedEngine(Engine):
-    """Answers from a script, and keeps every request in `requests`.
+    """Answers from a script, and keeps every request in `requests`. Each logprob is -1.
 
-    A script is one of: a text, which is every reply; a list of replies, used up in order within
-    each rollout; a dict of scripts by role; a sync or async function of the prompt's text and the
-    `Request`. A reply is a text, which gets the end token, a list of ids, a `Generation`, or an
-    exception to raise. Each token's logprob is -1.
+    Args:
+        script: A text, which is every reply; a list of replies, used up in order within each
+            rollout; a dict of scripts by role; or a sync or async function of the prompt's text
+            and the `Request`. A reply is a text, which gets the end token, a list of ids, a
+            `Generation`, or an exception to raise.
+        tokenizer: A Hugging Face tokenizer. By default a `ByteTokenizer`.
+
+    Example:
+        engine = ScriptedEngine(["5", "It is 4."])
+        run_agent(Retry, {"question": "2 + 2?", "answer": "4"}, engine)
+        assert len(engine.requests) == 2
     """
 
     def __init__(self, script: Script, tokenizer: Any = None) -> None:
@@ -122,7 +160,17 @@ class ScriptedEngine(Engine):
 def run_group(
     agent: str | type[Agent], row: Mapping[str, Any], script: Script | ScriptedEngine, **config: Any
 ) -> list[Rollout]:
-    """The rollouts of one row, failed ones included. `config` holds keys of the run's config."""
+    """Run the rollouts of one row on a script. Failed ones are returned too.
+
+    Args:
+        agent: A class, a registered name, `file.py:Name` or `module:Name`.
+        row: One row of data.
+        script: What the model says: see `ScriptedEngine`.
+        **config: Keys of the run's config.
+
+    Example:
+        rollouts = run_group("debate", {"question": "2 + 2?", "answer": "4"}, "4", rollout={"n": 2})
+    """
     engine = script if isinstance(script, ScriptedEngine) else ScriptedEngine(script)
     named = {"agent": agent} if isinstance(agent, str) else {}
     defaults = {"model": "scripted", "context_length": 32_768, "data": {"train": [dict(row)]}}
@@ -144,7 +192,18 @@ def run_group(
 def run_agent(
     agent: str | type[Agent], row: Mapping[str, Any], script: Script | ScriptedEngine, **config: Any
 ) -> Rollout:
-    """One rollout. If it fails or times out, so does the test, with the agent's traceback."""
+    """Run one rollout on a script. If it fails, so does the test, with the agent's traceback.
+
+    Args:
+        agent: A class, a registered name, `file.py:Name` or `module:Name`.
+        row: One row of data.
+        script: What the model says: see `ScriptedEngine`.
+        **config: Keys of the run's config.
+
+    Example:
+        rollout = run_agent("single_turn_agent", {"question": "2 + 2?", "answer": "4"}, "4")
+        assert rollout.rewards == {"reward": 1.0}
+    """
     config["rollout"] = {**config.get("rollout", {}), "n": 1}
     (rollout,) = run_group(agent, row, script, **config)
     if rollout.status in ("failed", "timeout"):

@@ -16,7 +16,11 @@ Weigh their reasons against yours, and answer again."""
 
 @register("debate")
 class Debate(Agent):
-    """Debaters answer, read each other and answer again; each is graded on its last word."""
+    """Debaters answer, read each other and answer again. Each is graded on its last reply.
+
+    Example:
+        agentsdk.evaluate({**config, "agent": "debate", "agent_options": {"rounds": 3}})
+    """
 
     class Options(BaseModel):
         debaters: int = Field(2, ge=2)

@@ -26,7 +26,11 @@ class Worker(Agent):
 
 @register("planner")
 class Planner(Agent):
-    """Lists sub-tasks, has a sub-agent do each, and concludes from their results."""
+    """Lists sub-tasks, has a sub-agent do each, and concludes from their results.
+
+    Example:
+        agentsdk.evaluate({**config, "agent": "planner", "agent_options": {"tasks": 2}})
+    """
 
     class Options(BaseModel):
         tasks: int = Field(3, ge=1)

@@ -7,7 +7,11 @@ from agentsdk import Agent, register
 
 @register("single_turn_agent")
 class SingleTurnAgent(Agent):
-    """Answers the prompt once, and is graded. A row's `tools` are shown, not run."""
+    """Answers the prompt once, and is graded. A row's `tools` are shown, not run.
+
+    Example:
+        agentsdk.evaluate(config, agent=SingleTurnAgent)
+    """
 
     async def run(self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any) -> Any:
         chat = self.chat("assistant", raw_prompt, tools=fields.get("tools") or ())

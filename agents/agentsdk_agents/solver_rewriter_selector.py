@@ -32,7 +32,11 @@ class Attempt(NamedTuple):
 
 @register("solver_rewriter_selector")
 class SolverRewriterSelector(Agent):
-    """Solvers answer, rewriters improve on all the answers, and a selector picks a rewrite."""
+    """Solvers answer, rewriters improve on all the answers, and a selector picks a rewrite.
+
+    Example:
+        agentsdk.evaluate({**config, "agent_options": {"n": 3}}, agent=SolverRewriterSelector)
+    """
 
     class Options(BaseModel):
         n: int = Field(5, ge=1)
@@ -53,6 +57,15 @@ class SolverRewriterSelector(Agent):
         return picked
 
     async def solve(self, params: dict[str, Any], prompt: list[dict[str, str]]) -> float:
+        """Run the three stages, and return the grade of the rewrite that was picked.
+
+        Args:
+            params: The sampling parameters.
+            prompt: The messages of the problem.
+
+        Example:
+            accuracy = await self.solve(sampling_params, raw_prompt)
+        """
         answers = await self.stage("solver", prompt, params)
         if not answers:
             return 0.0
@@ -70,7 +83,16 @@ class SolverRewriterSelector(Agent):
         return grade
 
     async def stage(self, role: str, prompt: Any, params: dict[str, Any]) -> list[Attempt]:
-        """n chats answer side by side and are graded. Gives those that said something."""
+        """Let n chats answer side by side, grade them, and return those that said something.
+
+        Args:
+            role: The role of the chats.
+            prompt: The messages that each one starts from.
+            params: The sampling parameters.
+
+        Example:
+            answers = await self.stage("solver", raw_prompt, sampling_params)
+        """
 
         async def attempt(chat: Chat) -> Attempt:
             reply = await chat.reply(params)

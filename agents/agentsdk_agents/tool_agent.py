@@ -11,7 +11,12 @@ from agentsdk import Agent, Tool, mcp_tools, open_tools, register
 
 @register("tool_agent")
 class ToolAgent(Agent):
-    """Replies and runs tools by turns; its last reply is graded."""
+    """Replies and runs tools by turns. Its last reply is graded.
+
+    Example:
+        options = {"tools": ["tools.py:calculator"], "max_turns": 4}
+        agentsdk.evaluate({**config, "agent": "tool_agent", "agent_options": options})
+    """
 
     class Options(BaseModel):
         tools: list[str] = []  # functions or classes, as file.py:Name or module:Name

@@ -22,7 +22,15 @@ class Transcript:
         self._tool_reward: float | None = None
 
     def reward(self, score: Reward = NOT_GIVEN, /, **components: float | None) -> None:
-        """Set rewards that win over inherited ones of the same name. A bare number is `reward`."""
+        """Set this chat's own rewards, which win over inherited ones of the same name.
+
+        Args:
+            score: A number, which is the component `reward`, or a dict of components.
+            **components: Named components. None marks one as absent.
+
+        Example:
+            chat.reward(accuracy=1.0, format=0.0)
+        """
         self._rewards |= given_components(score, components)
 
 

@@ -27,6 +27,16 @@ class Registry(Generic[T]):
         self._items: dict[str, Any] = {}
 
     def register(self, name: str) -> Callable[[Registered], Registered]:
+        """A decorator that gives a class or function a name for use in a config.
+
+        Args:
+            name: The name.
+
+        Example:
+            @register_reward("exact")
+            def exact(response, answer):
+                return float(response.strip() == answer)
+        """
         if not isinstance(name, str):
             raise ConfigError(f'Give the {self.kind} a name, as in @register("my_{self.kind}").')
 

@@ -77,7 +77,14 @@ class Rows(Sequence[Row]):
 
 
 def load_rows(source: Any) -> Rows:
-    """Open a file, a glob, a list of those, a list of dicts or a `datasets.Dataset`."""
+    """Open data as a sequence of rows, each with `raw_prompt` and the source's columns.
+
+    Args:
+        source: A file, a glob, a list of those, a list of dicts or a `datasets.Dataset`.
+
+    Example:
+        first_prompt = load_rows("train.jsonl")[0]["raw_prompt"]
+    """
     if isinstance(source, Rows):
         return source
     names = [source] if isinstance(source, str | os.PathLike) else source

@@ -12,7 +12,14 @@ METRICS = "metrics.jsonl"
 
 
 def read_metrics(run_folder: str | Path) -> list[dict[str, Any]]:
-    """The lines of a run's metrics so far. A value that was not finite is None."""
+    """The lines of a run's metrics so far. A value that was not finite is None.
+
+    Args:
+        run_folder: The run's `out`.
+
+    Example:
+        rewards = [line.get("reward/mean") for line in read_metrics("runs/default")]
+    """
     read_record(Path(run_folder))
     path = Path(run_folder) / METRICS
     return [_parse(line, path, number) for number, line in enumerate(whole_lines(path), 1)]

@@ -9,7 +9,16 @@ from agentsdk.store.record import read_record
 
 
 def read_rollouts(run_folder: str | Path, *, evaluation: bool = False) -> Iterator[Rollout]:
-    """A run's rollouts by step, or with `evaluation` those of its evaluations during training."""
+    """A run's rollouts, step by step.
+
+    Args:
+        run_folder: The run's `out`.
+        evaluation: Read the rollouts of its evaluations during training instead.
+
+    Example:
+        for rollout in read_rollouts("runs/default"):
+            print(rollout.step, rollout.rewards)
+    """
     from agentsdk.store.parquet import read_file
 
     folder = rollout_folder(Path(run_folder), read_record(Path(run_folder))["kind"], evaluation)

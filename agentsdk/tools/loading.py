@@ -19,11 +19,18 @@ from agentsdk.tools.tool import Tool, ToolSource, as_tools
 async def open_tools(
     sources: Iterable[str | ToolSource], tools_kwargs: Mapping[str, Any] | None = None
 ) -> AsyncIterator[list[Tool]]:
-    """The tools of one rollout, from functions, classes, `file.py:Name` or `module:Name`.
+    """Open the tools of one rollout.
 
     A class is a tool with state: its `__call__` is the tool, and its `name` attribute names it.
-    It is made from `tools_kwargs[name]["create_kwargs"]`, as verl's rows hold them, and is
-    entered and left if it is a context manager.
+    Its instance is entered and left if it is a context manager.
+
+    Args:
+        sources: Functions, classes, `file.py:Name` or `module:Name`.
+        tools_kwargs: A class is made from `tools_kwargs[name]["create_kwargs"]`, as in verl's rows.
+
+    Example:
+        async with open_tools([Guess], {"guess": {"create_kwargs": {"secret": 7}}}) as tools:
+            chat = self.chat("assistant", raw_prompt, tools=tools)
     """
     async with AsyncExitStack() as stack:
         tools = []

@@ -19,10 +19,18 @@ from agentsdk.tools.tool import Tool, ToolResult
 async def mcp_tools(
     server: str | Sequence[str], env: Mapping[str, str] | None = None, start_timeout: float = 120.0
 ) -> AsyncIterator[list[Tool]]:
-    """Connect to a URL, or start a command that speaks over stdio, and give its tools.
+    """Connect to an MCP server, and give its tools.
 
-    Enter it in `Agent.lifespan` to share the server, or in `run` for one server a rollout.
-    A started server sees only a few basic environment variables, and `env`.
+    Enter it in `Agent.lifespan` to share the server, or in `run` for one server per rollout.
+
+    Args:
+        server: A URL, or a command that speaks over stdio.
+        env: Environment variables for a started server, which sees only a few basic ones besides.
+        start_timeout: Seconds to wait for the list of tools.
+
+    Example:
+        async with mcp_tools("python server.py") as tools:
+            chat = self.chat("assistant", raw_prompt, tools=tools)
     """
     import mcp
 

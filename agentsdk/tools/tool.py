@@ -25,7 +25,17 @@ from agentsdk.records import ToolCall
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
-    """What a tool answers. The rewards of a chat's calls are summed under the component `tool`."""
+    """What a tool answers. Return one from a tool to give a reward or to mark a failure.
+
+    Attributes:
+        text: What the policy is shown.
+        reward: Added to the chat's reward component `tool`.
+        failed: Whether the call failed.
+
+    Example:
+        def guess(number: int) -> ToolResult:
+            return ToolResult("right" if number == 7 else "wrong", reward=-0.1)
+    """
 
     text: str
     reward: float | None = None
@@ -34,7 +44,18 @@ class ToolResult:
 
 @dataclass(frozen=True)
 class Tool:
-    """A tool in full. `Agent.chat` makes one from any typed function, so few are built by hand."""
+    """A tool in full. `Agent.chat` makes one from any typed function, so few are built by hand.
+
+    Attributes:
+        name: The name that the policy calls it by.
+        description: Tells the policy what it does.
+        call: An async function of a dict of arguments.
+        gives_reward: Whether it returns rewards, so that a chat with no call gets 0.
+
+    Example:
+        schema = {"type": "object", "properties": {"query": {"type": "string"}}}
+        tool = Tool("search", "Searches the wiki.", schema, lambda given: wiki.find(**given))
+    """
 
     name: str
     description: str
@@ -45,7 +66,15 @@ class Tool:
 
     @classmethod
     def from_function(cls, function: Callable[..., Any], name: str | None = None) -> "Tool":
-        """From a function, a bound method or a callable object, sync or async."""
+        """Make a tool whose schema comes from a function's signature and docstring.
+
+        Args:
+            function: A function, a bound method or a callable object, sync or async.
+            name: The name of the tool. By default the function's.
+
+        Example:
+            tool = Tool.from_function(wiki.find, name="search")
+        """
         is_routine = inspect.isroutine(function)
         target = function if is_routine else function.__call__  # type: ignore[operator]
         signature = _signature(getattr(target, "__func__", target), inspect.ismethod(target))
@@ -67,7 +96,14 @@ class Tool:
 
     @staticmethod
     def find(spec: str) -> "ToolSource":
-        """The function or class at `file.py:Name` or `module:Name`, if it can be a tool."""
+        """Import a function or class, and check that it can be a tool.
+
+        Args:
+            spec: `file.py:Name` or `module:Name`.
+
+        Example:
+            calculator = Tool.find("tools.py:calculator")
+        """
         if ":" not in spec:
             raise ConfigError(f"Name a tool as file.py:Name or module:Name, not as {spec!r}.")
         found: ToolSource = load_object(spec)
@@ -81,6 +117,7 @@ class Tool:
 
     @property
     def schema(self) -> dict[str, Any]:
+        """The tool as OpenAI's API and chat templates describe it."""
         named = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": named}
 

@@ -18,7 +18,15 @@ class _Call(NamedTuple):
 
 
 def rlla_reward(response: str, ground_truth: str) -> dict[str, float]:
-    """`format_reward` is 0 or 1, and `accuracy_reward` lies between -3 and 3."""
+    """ToolRL's rewards: `format_reward` is 0 or 1, and `accuracy_reward` lies between -3 and 3.
+
+    Args:
+        response: What the model wrote.
+        ground_truth: The reference reply, with its thinking and tool calls.
+
+    Example:
+        assert rlla_reward(truth, truth)["format_reward"] == 1.0
+    """
     if not isinstance(ground_truth, str):
         raise DataError(f"The rlla reward needs text as ground truth, not {ground_truth!r:.80}.")
     return {

@@ -22,11 +22,19 @@ _FINISH_REASONS: dict[str, Ending] = {
 def parse_generation(
     body: object, *, index: int = 0, version: int = 0, prompt: list[int] | None = None
 ) -> Generation:
-    """Choice `index` of a reply from `/v1/completions`, `/v1/chat/completions` or
-    `/inference/v1/generate`, given as bytes, text, a whole event stream or decoded JSON.
+    """Read the ids and logprobs in a reply of a vLLM server.
 
-    A logprob that cannot be trusted is NaN. Any other fault raises `EngineError`, as does a
-    reply that echoes another prompt than `prompt`.
+    A logprob that cannot be trusted is NaN. Any other fault raises `EngineError`.
+
+    Args:
+        body: A reply from `/v1/completions`, `/v1/chat/completions` or `/inference/v1/generate`,
+            as bytes, text, a whole event stream or decoded JSON.
+        index: The choice to read.
+        version: The weight version to record for its tokens.
+        prompt: The ids that were sent. A reply that echoes another prompt is an error.
+
+    Example:
+        generation = parse_generation(response.content, prompt=ids)
     """
     parts = _choice_parts(body, index)
     token_ids: list[int] = []

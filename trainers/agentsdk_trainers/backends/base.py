@@ -13,7 +13,15 @@ from agentsdk_trainers.packing.pack import Floats, Pack
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """One value for each trained token, after temperature."""
+    """What a back end computes for each trained token, after temperature.
+
+    Attributes:
+        logprobs: The token's log-probability.
+        entropy: The entropy of the distribution that it came from, where that was asked for.
+
+    Example:
+        mean_logprob = scores.logprobs.mean()
+    """
 
     logprobs: Floats
     entropy: Floats | None = None
