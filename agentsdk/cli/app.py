@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from agentsdk.cli import hints
-from agentsdk.errors import AgentSDKError
+from agentsdk.errors import AgentSDKError, ConfigError
 
 if TYPE_CHECKING:
     from agentsdk.config import Config
@@ -172,7 +171,6 @@ def view(
     """Serve a page that shows a run, live, on this machine alone."""
     from agentsdk.commands import rollouts
 
-    hints.refuse_folder_of_runs(run)
     rollouts.view(run, port)
 
 
@@ -184,10 +182,13 @@ def _config(settings: list[str] | None, shuffle: bool = False, seed: int | None 
     from agentsdk.config.loading import load_config
 
     overrides = list(settings or ())
-    hints.refuse_flags(overrides)
+    if flags := [setting for setting in overrides if setting.startswith("-")]:
+        raise ConfigError(
+            f"This command has no flag {flags[0].partition('=')[0]}; --help lists those it has. "
+            "Name the config file first, then set keys without dashes: config.toml steps=20. "
+            "To resume a run, give the same command again."
+        )
     is_file = overrides and ("=" not in overrides[0] or os.path.exists(overrides[0]))  # noqa: PTH110
     file = overrides.pop(0) if is_file else None
-    if file or not overrides:
-        hints.refuse_project_folder(Path(file or "."))
     overrides += ["data.shuffle=true"] * shuffle + [f"data.seed={seed}"] * (seed is not None)
     return load_config(file, overrides)

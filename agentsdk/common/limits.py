@@ -25,28 +25,19 @@ class Limit:
         """Raise LimitError. The walk stops at the limit, so it is quick, and safe on cycles."""
         size, level = 0, [value]
         for _ in range(self.depth + 1):
-            inner: list[object] = []
-            nested = False
-            for item in level:
-                if isinstance(item, (str, bytes)):
-                    size += len(item)
-                elif isinstance(item, (dict, list, tuple)):
-                    nested = True
-                    size += len(item)
-                    self.check_size(size)
-                    inner += item
-                    if isinstance(item, dict):
-                        inner += item.values()
-            self.check_size(size)
+            nested = [item for item in level if isinstance(item, (dict, list, tuple))]
+            size += sum(len(item) for item in level if isinstance(item, (str, bytes)))
+            self.check_size(size := size + sum(map(len, nested)))
             if not nested:
                 return
-            level = inner
+            level = [inner for item in nested for inner in item]
+            level += [inner for item in nested if isinstance(item, dict) for inner in item.values()]
         raise self.too_deep()
 
     def check_size(self, size: int) -> None:
         """For a reader that counts as it goes."""
         if size > self.size:
-            raise LimitError(f"{self.what} is larger than the limit of {self.size / MIB:g} MiB")
+            raise self.too_large()
 
     def parse_json(self, text: str | bytes) -> Any:
         """Raises ValueError: a LimitError, or json's own for text that is not JSON."""
@@ -57,6 +48,9 @@ class Limit:
             raise self.too_deep() from None
         self.check(value)
         return value
+
+    def too_large(self) -> LimitError:
+        return LimitError(f"{self.what} is larger than the limit of {self.size / MIB:g} MiB")
 
     def too_deep(self) -> LimitError:
         return LimitError(f"{self.what} is nested deeper than the limit of {self.depth} levels")

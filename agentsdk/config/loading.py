@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,22 +9,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from agentsdk.common.formats import FORMAT
 from agentsdk.common.limits import CONFIG, LimitError
+from agentsdk.common.text import read_text
 from agentsdk.config.keys import Key, conform, parse_override
 from agentsdk.config.paths import with_absolute_paths
 from agentsdk.config.run import Config
-from agentsdk.data.text import read_lines
 from agentsdk.errors import ConfigError, DataError
-from agentsdk.store.files import FORMAT
-from agentsdk.store.record import RECORD
 
-_HINTS = {
-    "\u00a0": " Retype its spaces: one is a no-break space.",
-    "[“”‘’]": " Use straight quotes.",
-    r'".*\\': " Write a path with / or between single quotes.",
-    r"=\s*(True|False|TRUE|FALSE)\b": " Write true or false in lower case.",
-    r"=\s*[^\s\d\"'\[{]": " Text needs quotes around it.",
-}
+_TOML_RULES = (
+    "Text needs straight quotes around it, and a path with \\ needs single quotes. "
+    "Write true and false in lower case, and use plain spaces."
+)
 
 
 def load_config(
@@ -56,29 +51,22 @@ def load_config(
 
 
 def _read_file(path: Path) -> dict[str, Any]:
-    path = path / RECORD if path.is_dir() else path
+    if path.is_dir() and not (path := path / "config.json").exists():
+        raise ConfigError(f"{path.parent} is not a run folder. Name the config file inside it.")
     try:
-        text = "".join(_limited_lines(path))
+        text = read_text(path, CONFIG)
         table = _from_json(text, path) if path.suffix == ".json" else tomllib.loads(text)
         CONFIG.check(table)
         conformed: dict[str, Any] = with_absolute_paths(conform(table), path.parent)
     except DataError as error:
         raise ConfigError(str(error)) from error
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}.{_hint(text, error)}") from error
+        raise ConfigError(f"{path} is not valid TOML: {error}. {_TOML_RULES}") from error
     except RecursionError:
         raise ConfigError(f"{path}: {CONFIG.too_deep()}.") from None
     except (ConfigError, ValueError) as error:
         raise ConfigError(f"{path}: {error}") from error
     return conformed
-
-
-def _limited_lines(path: Path) -> list[str]:
-    lines, size = [], 0
-    for line in read_lines(path, CONFIG):
-        CONFIG.check_size(size := size + len(line))
-        lines.append(line)
-    return lines
 
 
 def _from_json(text: str, path: Path) -> dict[str, Any]:
@@ -90,12 +78,6 @@ def _from_json(text: str, path: Path) -> dict[str, Any]:
     if table["format"] not in range(1, FORMAT + 1) or not isinstance(table.get("config"), dict):
         raise ConfigError(f"This version reads saved configs up to format {FORMAT} only.")
     return {**table["config"], "out": str(path.parent)}  # the run folder may have been moved
-
-
-def _hint(text: str, error: Exception) -> str:
-    place = re.search(r"line (\d+)", str(error))
-    line = text.split("\n")[int(place[1]) - 1] if place else text.rpartition("\n")[2]
-    return next((hint for pattern, hint in _HINTS.items() if re.search(pattern, line[:200])), "")
 
 
 def _checked(value: Any, key: Key) -> Any:

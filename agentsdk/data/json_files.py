@@ -1,19 +1,18 @@
 """Reads records from JSON Lines and JSON."""
 
-import io
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from agentsdk.common.limits import JSON_DOCUMENT, ROW, LimitError
+from agentsdk.common.limits import JSON_DOCUMENT, ROW
+from agentsdk.common.text import read_lines, read_text
 from agentsdk.data.layout import KNOWN_COLUMNS, PROMPT_COLUMNS, column_name
-from agentsdk.data.text import read_lines
 from agentsdk.errors import DataError
 
-_SPACE = re.compile(r"\s*")
+_RECORD_START = re.compile(r"[^\s,\[\]]")
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
@@ -30,10 +29,10 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 
 def read_json(path: Path) -> Iterator[tuple[str, Any]]:
     """An array of records, records one after another, or one object that wraps the array."""
-    text = _joined(read_lines(path, JSON_DOCUMENT), path)
+    text = read_text(path, JSON_DOCUMENT)
     records = _records(text, path, 1)
     first = list(itertools.islice(records, 2))
-    is_one_object = len(first) == 1 and text.startswith("{", _after_space(text, 0))
+    is_one_object = len(first) == 1 and text.lstrip().startswith("{")
     if is_one_object and (lists := _wrapped_lists(first[0][1])):
         if len(lists) > 1:
             raise DataError(f"{path} has rows under {' and '.join(lists)}. Give each its own file.")
@@ -47,17 +46,6 @@ def read_json(path: Path) -> Iterator[tuple[str, Any]]:
     yield from itertools.chain(first, records)
 
 
-def _joined(lines: Iterable[str], path: Path) -> str:
-    text = io.StringIO()
-    try:
-        for line in lines:
-            JSON_DOCUMENT.check_size(text.tell() + len(line))
-            text.write(line)
-    except LimitError as error:
-        raise DataError(f"{path}: {error}.") from error
-    return text.getvalue()
-
-
 def _wrapped_lists(record: dict[str, Any]) -> dict[str, list[Any]]:
     return {
         key: value
@@ -68,15 +56,12 @@ def _wrapped_lists(record: dict[str, Any]) -> dict[str, list[Any]]:
 
 
 def _records(text: str, path: Path, first_line: int) -> Iterator[tuple[str, Any]]:
-    """The values in `text`, one at a time so that each has its line; arrays give their items."""
-    line, counted, position, in_array = first_line, 0, 0, False
-    while (position := _after_space(text, position)) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
-        if text[position] == ("]" if in_array else "["):
-            position, in_array = position + 1, not in_array
-            continue
+    """The records in `text`, in an array or not, one at a time so that each has its line."""
+    line, counted, end = first_line, 0, 0
+    while start := _RECORD_START.search(text, end):
+        line, counted = line + text.count("\n", counted, start.start()), start.start()
         try:
-            record, position = _DECODER.raw_decode(text, position)
+            record, end = _DECODER.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             place = f"{path}, line {first_line + error.lineno - 1}"
             raise DataError(f"{place}: not JSON ({error.msg}, column {error.colno}).") from error
@@ -85,16 +70,8 @@ def _records(text: str, path: Path, first_line: int) -> Iterator[tuple[str, Any]
         except ValueError as error:
             raise DataError(f"{path}, line {line}: {error}.") from error
         yield f"{path}, line {line}", record
-        position = _after_space(text, position)
-        position += text.startswith(",", position)
-    if in_array:
+    if re.match(r"\s*\[", text) and "]" not in text[end:]:
         raise DataError(f"{path}, line {line}: the array is never closed. Is the file cut short?")
-
-
-def _after_space(text: str, position: int) -> int:
-    space = _SPACE.match(text, position)
-    assert space is not None
-    return space.end()
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from agentsdk.common.limits import ROW
 from agentsdk.common.log import logger
+from agentsdk.common.text import read_lines
 from agentsdk.data.layout import KNOWN_COLUMNS, column_name
-from agentsdk.data.text import read_lines
 from agentsdk.errors import DataError
 
 _DELIMITERS = ",\t;|"

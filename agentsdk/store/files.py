@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from agentsdk.common.formats import FORMAT
 from agentsdk.errors import RunError
 
-FORMAT = 2
 _NO_ROOM = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
 
 

@@ -13,8 +13,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from agentsdk.common.formats import FORMAT
 from agentsdk.records import Baseline, Rollout, Sample, Turn
-from agentsdk.store.files import FORMAT, Damaged, check_format, replacing
+from agentsdk.store.files import Damaged, check_format, replacing
 
 # A row group is the least that can be read, and the most that is held while writing.
 _ROW_GROUP_TOKENS = 250_000

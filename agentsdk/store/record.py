@@ -48,7 +48,9 @@ def describe_run(config: Config, kind: Kind, fingerprints: Mapping[str, str]) ->
 
 def read_record(folder: Path) -> dict[str, Any]:
     if not (folder / RECORD).is_file():
-        raise ConfigError(f"{folder} is not a run folder: it has no {RECORD}.")
+        raise ConfigError(
+            f"{folder} is not a run folder: it has no {RECORD}. Name the folder that `out` names."
+        )
     return read_versioned(folder / RECORD, "kind", "config", "resolved", "fingerprints", "started")
 
 

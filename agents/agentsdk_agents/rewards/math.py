@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from agentsdk import DataError
-from agentsdk_agents.rewards.checker import CHECKERS
+from agentsdk_agents.rewards import checker
 
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:E[-+]?\d\d?|e[-+]\d\d)?|\.\d+"
 _NUMBER = re.compile(
@@ -46,7 +46,7 @@ def math_reward(response: str, answer: str | int | float) -> float:
             return float(_equal(given, expected))
         if not re.search(r"\d", text):
             return 0.0
-    return float(CHECKERS.equal(_boxed_form(reference), _boxed_form(text) if is_formula else text))
+    return float(checker.check(_boxed_form(reference), _boxed_form(text) if is_formula else text))
 
 
 @functools.lru_cache(maxsize=65536)
@@ -64,7 +64,7 @@ def _reference(answer: str) -> str:
 
 
 def _can_read(reference: str) -> bool:
-    return bool(_WORDS.fullmatch(_bare(reference))) or CHECKERS.can_read(_boxed_form(reference))
+    return bool(_WORDS.fullmatch(_bare(reference))) or checker.check(_boxed_form(reference))
 
 
 def _says(words: str, text: str, marked: str | None) -> bool:

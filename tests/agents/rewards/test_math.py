@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agentsdk.errors import DataError
-from agentsdk_agents.rewards.checker import CHECKERS, Checkers
+from agentsdk_agents.rewards import checker
 from agentsdk_agents.rewards.math import math_reward
 
 ENDLESS = r"\boxed{9^{9^{9^{9}}}}"
@@ -59,7 +59,7 @@ ENDLESS = r"\boxed{9^{9^{9^{9}}}}"
     ],
 )
 def test_plain_numbers_and_words_need_no_checker(monkeypatch, response, answer, reward):
-    monkeypatch.setattr(CHECKERS, "_ask", lambda *_: pytest.fail("the checker was asked"))
+    monkeypatch.setattr(checker, "check", lambda *_: pytest.fail("the checker was asked"))
     assert math_reward(response, answer) == reward
 
 
@@ -97,13 +97,12 @@ def test_a_reference_that_cannot_be_read_is_an_error(answer):
         math_reward("no answer", answer)
 
 
-def test_a_hung_check_is_stopped_and_the_next_one_works(caplog):
-    checkers = Checkers(size=1, seconds=0.5)
-    assert not checkers.equal(r"\boxed{2}", ENDLESS)
+def test_a_hung_check_is_stopped_and_the_next_one_works(caplog, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checker, "SECONDS", 0.5)
+        assert not checker.check(r"\boxed{2}", ENDLESS)
     assert "scores 0" in caplog.text
-    checkers.seconds = 5
-    assert checkers.equal(r"\boxed{2}", r"\boxed{1 + 1}")
-    checkers.close()
+    assert checker.check(r"\boxed{2}", r"\boxed{1 + 1}")
 
 
 def test_a_checker_needs_no_main_guard_and_dies_with_a_killed_run(tmp_path):

@@ -96,16 +96,11 @@ def test_a_printed_command_can_be_pasted(run):
     assert shlex.split(command) == ["agentsdk", "train", "Ann's team/config.toml"]
 
 
-def test_a_folder_in_place_of_what_it_holds_gets_the_right_name(run, monkeypatch):
+def test_a_folder_in_place_of_what_it_holds_is_explained(run):
     run("init", "team")
-    Path("team/runs/first").mkdir(parents=True)
-    Path("team/runs/first/config.json").write_text("{}")
-    assert run("train", "team", "steps=1")[0] == "error: Name the config file: team/config.toml"
-    for folder in ("team", "team/runs"):
-        assert run("view", folder, "--port", 0)[0].endswith("inside it: team/runs/first")
-    assert "has no config.json" in run("view", "team/agent.py", "--port", 0)[0]
-    monkeypatch.chdir("team")
-    assert run("train")[0] == "error: Name the config file: config.toml"
+    assert "Name the config file inside it" in run("train", "team", "steps=1")[0]
+    for wrong in ("team", "team/agent.py"):
+        assert "Name the folder that `out` names" in run("view", wrong, "--port", 0)[0]
 
 
 def test_a_warning_is_marked_plain_and_given_once_beside_the_output(capsys):
@@ -132,12 +127,12 @@ def test_agents_lists_names_and_options(run):
         (["nowhere.toml"], "nowhere.toml"),
         (["model=m"], "data.train"),
         ([EXAMPLE / "quickstart.toml", "optim.lrr=1"], "optim.lr"),
-        ([EXAMPLE / "quickstart.toml", "--steps", "3"], "without dashes, as in steps=3."),
-        (["--sampling.max-tokens=8"], "as in sampling.max_tokens=8."),
+        ([EXAMPLE / "quickstart.toml", "--steps", "3"], "without dashes: config.toml steps=20"),
+        (["--sampling.max-tokens=8"], "no flag --sampling.max-tokens;"),
         (["--verbose", "seed=1"], "no flag --verbose"),
-        (["--rollout-sed", "3"], "--rollout-seed"),
-        (["--config", "a.toml"], "name the file first"),
-        ([EXAMPLE / "quickstart.toml", "--resume"], "the same command goes on"),
+        (["--rollout-sed", "3"], "--help lists"),
+        (["--config", "a.toml"], "Name the config file first"),
+        ([EXAMPLE / "quickstart.toml", "--resume"], "the same command again"),
         ([EXAMPLE / "quickstart.toml", "agent=debat"], "Did you mean 'debate'"),
         ([EXAMPLE / "quickstart.toml", "data.train=nowhere.jsonl"], "nowhere.jsonl"),
         ([EXAMPLE / "quickstart.toml", "model=./nowhere", "out=run"], "nowhere"),

@@ -156,8 +156,8 @@ def test_the_file_may_be_saved_in_any_way(tmp_path, content):
     ("line", "message"),
     [
         ("agent = “a”", "line 1.*straight quotes"),
-        ("agent = debate", "needs quotes"),
-        (r'out = "C:\Users\kim"', "between single quotes"),
+        ("agent = debate", "needs straight quotes"),
+        (r'out = "C:\Users\kim"', "needs single quotes"),
         ("sead = 1", "a.toml: There is no key 'sead'. Did you mean 'seed'"),
         ("seed = true", "seed must be a number, not true"),
         ("Steps = 4", "steps is given twice"),
@@ -184,7 +184,7 @@ def test_the_config_of_a_run_folder_opens_after_a_move(tmp_path):
     moved = (tmp_path / "a").rename(tmp_path / "b")
     assert load_config(moved) == config.model_copy(update={"out": moved})
     (moved / "config.json").write_text('{"format": 99, "config": {}}')
-    with pytest.raises(ConfigError, match="format 1 only"):
+    with pytest.raises(ConfigError, match=r"up to format \d only"):
         load_config(moved)
 
 

@@ -95,6 +95,19 @@ def test_a_header_needs_no_known_name_and_no_second_column(read):
     assert [row["question"] for row in read("a.csv", 'question\na;b\n"c, d"\n')] == ["a;b", "c, d"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
+def test_a_single_accent_is_read_wherever_it_stands(read, encoding):
+    for word in ["café", "Größe", "ação", "ÉTÉ", "5 €", "½", "it’s", "ÿ", "niño"]:
+        assert read("a.csv", f"question\n{word}".encode(encoding))[0]["question"] == word
+    late = table([("x" * 1000, "1")] * 400 + [("café", "2")])
+    assert read("a.csv", late.encode(encoding))[-1]["question"] == "café"
+
+
+def test_a_guessed_encoding_is_pointed_out(read, caplog):
+    assert read("zh.csv", "question\n一加一等于几\n".encode("gbk"))[0]["question"] == "一加一等于几"
+    assert "zh.csv is not UTF-8, so it is read as GB18030. If line 2" in caplog.text
+
+
 def test_large_integers_keep_their_digits(read):
     assert read("a.jsonl", f'{{"label": {3**70}}}')[0]["answer"] == 3**70
 
@@ -113,8 +126,7 @@ def test_large_integers_keep_their_digits(read):
         ("a.csv", 'question,answer\n"a\nb",1\nc, d,2\n', "line 4: 3 cell"),
         ("a.csv", 'question,answer\na,1\n"b,2\nc,3\n', "line 3: unexpected end"),
         ("a.csv", "question,x,x\na,1,2\n", "line 1: two columns are named 'x'"),
-        ("a.csv", "question\né\n".encode() + "è\n".encode("cp1252"), "line 3: .*mixes encodings"),
-        ("a.csv", "question\n一加一等于几\n".encode("gbk"), "line 2: .*Save the file as UTF-8"),
+        ("a.csv", "question\né\n".encode("utf-16")[:-1], "a.csv cannot be read.*as UTF-8"),
         ("a.csv", "question,answer\n", "no rows"),
         ("a.csv.gz", gzip.compress(table().encode())[:-12], "a.csv.gz cannot be read"),
         ("a.parquet", "PAR1 and no more", "cannot be read as Parquet"),
@@ -163,7 +175,8 @@ def test_any_text_comes_back_as_it_was_written(read, pairs, delimiter, habit):
         name, text = "a.jsonl", json_lines([{"question": q, "answer": a} for q, a in pairs])
     else:
         name, text = "a.csv", table(pairs, delimiter=delimiter)
-    assert [(r["question"], r["answer"]) for r in read(name, SAVED_AS[habit](text))] == pairs
+    rows = read(name + ".gz" * (habit == "gzip"), SAVED_AS[habit](text))
+    assert [(r["question"], r["answer"]) for r in rows] == pairs
 
 
 @settings(max_examples=300)
