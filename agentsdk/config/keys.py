@@ -75,24 +75,22 @@ def parse_override(override: str) -> tuple[Key, Any]:
 
 
 def _value(text: str, key: Key, annotation: Any) -> Any:
-    kind = _required(annotation)
+    kind, is_none = _required(annotation), text.lower() in ("none", "null")
     if key in DATA_KEYS:
-        if not text or _is_none(text):
+        if not text or is_none:
             return None
         return _items(text) if text.startswith("[") and text.endswith("]") else text
-    if kind is not annotation and (not text or (kind is not str and _is_none(text))):
+    if kind is not annotation and (not text or (kind is not str and is_none)):
         return None
     if typing.get_origin(kind) is tuple:
         if key[-1] == "args" and not text.startswith("["):
             return shlex.split(text)
-        return _stops(text) if key[-1] == "stop" else _items(text)
+        if key[-1] == "stop":  # it may hold commas and spaces, so a list needs its quotes
+            return _literal(text) if text.startswith("[") else [text] if text else []
+        return _items(text)
     if _is_table(kind):
         return _literal(text)
     return _free_form(text) if kind is Any else text
-
-
-def _is_none(text: str) -> bool:
-    return text.lower() in ("none", "null")
 
 
 def _free_form(text: str) -> Any:
@@ -117,11 +115,6 @@ def _items(text: str) -> list[Any]:
             return list(_literal(text))
         text = text[1:-1]
     return [item.strip() for item in text.split(",") if item.strip()]
-
-
-def _stops(text: str) -> Any:
-    """A stop string may hold commas and spaces, so a list of them needs its quotes."""
-    return _literal(text) if text.startswith("[") else [text] if text else []
 
 
 def _literal(text: str) -> Any:
@@ -164,16 +157,12 @@ def _unknown(key: Key) -> ConfigError:
     """Suggests a close name in the same table, or else the same name in another."""
     scope = key[:2] if key[:1] == ("policies",) and len(key) > 2 else ()
     known = list(keys_under(scope, look_up(scope)[1]))
+    name = ".".join(key)
     beside = [other[-1] for other in known if other[:-1] == key[:-1]]
     close = difflib.get_close_matches(key[-1], beside, n=1, cutoff=0.7)
-    likely = [(*key[:-1], name) for name in close] or [k for k in known if k[-1] == key[-1]]
-    name = ".".join(key)
-    if likely:
-        nearest = max(
-            map(".".join, likely), key=lambda k: difflib.SequenceMatcher(a=k, b=name).ratio()
-        )
-        return ConfigError(f"There is no key {name!r}. Did you mean {nearest!r}?")
-    return ConfigError(f"There is no key {name!r}.{did_you_mean(name, map('.'.join, known))}")
+    likely = [(*key[:-1], last) for last in close] or [k for k in known if k[-1] == key[-1]]
+    hint = did_you_mean(name, map(".".join, likely or known), cutoff=0 if likely else 0.6)
+    return ConfigError(f"There is no key {name!r}.{hint}")
 
 
 def keys_under(key: Key, annotation: Any) -> Iterator[Key]:

@@ -5,14 +5,14 @@ import csv
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from agentsdk.common.limits import ROW
 from agentsdk.common.log import logger
 from agentsdk.common.text import read_lines
-from agentsdk.data.layout import KNOWN_COLUMNS, column_name
+from agentsdk.data.layout import KNOWN_COLUMNS, PROMPT_COLUMNS, column_name
 from agentsdk.errors import DataError
 
 _DELIMITERS = ",\t;|"
@@ -20,19 +20,15 @@ _LINES_TO_SEARCH = 50
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class _Header:
+class _Line(NamedTuple):
     line: int
     delimiter: str
     cells: list[str]
-
-    @property
-    def known(self) -> int:
-        return len(KNOWN_COLUMNS & set(map(column_name, self.cells)))
-
-    @property
-    def width(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+    width: int
+    """The number of cells up to the last that is filled."""
+    known: int
+    """The number of known column names. All names for the prompt count as one."""
+    follows_gap: bool
 
 
 def read_table(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
@@ -53,39 +49,54 @@ def read_table(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
             yield place, _record(names, cells, place)
 
 
-def _find_header(lines: list[str]) -> _Header | None:
-    """The first line that fills the table's width; or, below a wide title, the known names."""
+def _find_header(lines: list[str]) -> _Line | None:
+    """The first line that is not a title, split at the delimiter that suits the file best."""
     hint = _EXCEL_HINT.fullmatch(lines[0]) if lines else None
-    tables = [_candidates(lines, mark, bool(hint)) for mark in (hint[1] if hint else _DELIMITERS)]
     headers = []
-    for table in filter(None, tables):
-        widest = max(table, key=lambda line: line.width)
-        first = next(line for line in table if line.width >= min(2, widest.width))
-        named = max(table, key=lambda line: line.known)
-        is_titled = named.known > 1 or named.line < first.line or named.width > first.width
-        header = named if named.known > first.known and is_titled else first
-        below = [line for line in table if line.line >= header.line]
-        fit = sum(len(line.cells) == len(header.cells) for line in below) / len(below)
-        headers.append(((header.known, header.width > 1, fit, header.width), header))
+    for delimiter in hint[1] if hint else _DELIMITERS:
+        table = list(_split(lines, delimiter))[bool(hint) :]
+        while len(table) > 1 and _is_title(table[0], table[1:]):
+            del table[0]
+        for header in table[:1]:
+            fit = sum(len(line.cells) == len(header.cells) for line in table) / len(table)
+            headers.append(((header.known, header.width > 1, fit, header.width), header))
     return max(headers, key=lambda pair: pair[0])[1] if headers else None
 
 
-def _candidates(lines: list[str], delimiter: str, skip_first: bool) -> list[_Header]:
+def _is_title(line: _Line, below: list[_Line]) -> bool:
+    if any(other.known > line.known and other.width > line.width for other in below):
+        return True
+    if line.known:
+        return False
+    if line.width == 1 < max(other.width for other in below):
+        # A single column may hold semicolons or bars without quotes.
+        return (
+            line.delimiter in ",\t" or len(line.cells) > 1 or any(o.follows_gap for o in below[:3])
+        )
+    return any(other.known > 1 and (other.follows_gap or other in below[:2]) for other in below)
+
+
+def _split(lines: list[str], delimiter: str) -> Iterator[_Line]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    found, line = [], 1
+    line, is_gap = 1, False
     with contextlib.suppress(csv.Error):  # reported, with its line, when the file is read
         for cells in reader:
-            if "".join(cells).strip() and not (skip_first and line == 1):
-                found.append(_Header(line, delimiter, cells))
-            line = reader.line_num + 1
-    return found
+            names = KNOWN_COLUMNS & set(map(column_name, cells))
+            known = len({name in PROMPT_COLUMNS or name for name in names})
+            if width := _width(cells):
+                yield _Line(line, delimiter, cells, width, known, is_gap)
+            line, is_gap = reader.line_num + 1, not width
 
 
-def _read_cells(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
+def _width(cells: list[str]) -> int:
+    return max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)
+
+
+def _read_cells(path: Path, header: _Line) -> Iterator[tuple[str, list[str]]]:
     lines = itertools.islice(read_lines(path, ROW), header.line - 1, None)
     first = next(lines)
     spaced = first.count(f"{header.delimiter} ") == first.count(header.delimiter) > 0
-    source: Iterable[str] = itertools.chain([first], lines)
+    source = itertools.chain([first], lines)
     reader = csv.reader(source, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
     line = header.line
     try:
@@ -101,7 +112,7 @@ def _read_cells(path: Path, header: _Header) -> Iterator[tuple[str, list[str]]]:
 
 
 def _record(names: list[str], cells: list[str], place: str) -> dict[str, str]:
-    width = max((index + 1 for index, name in enumerate(names) if name), default=0)
+    width = _width(names)
     if len(cells) < width or "".join(cells[width:]).strip():
         raise DataError(
             f"{place}: {len(cells)} cell(s) under a header of {width}. Give every row each "
