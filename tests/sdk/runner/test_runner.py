@@ -43,6 +43,19 @@ def test_an_agents_own_failure_can_be_given_a_reward():
     assert [sample.rewards for r in rollouts[:2] for sample in r.samples] == [{"reward": -2}] * 2
 
 
+def test_a_failure_totals_its_reward_whatever_the_weights():
+    @agent_of
+    async def agent(self, params):
+        await self.chat("assistant", "hi").reply(params)
+        raise KeyError("typo")
+
+    weights = {"accuracy": 4.0, "style": -0.5, "logged": 0.0}
+    config = {"rollout": {"n": 1, "failure_reward": -2}, "algorithm": {"reward_weights": weights}}
+    (rollout,) = run_group(agent, ROW, "x", **config)
+    for rewards in (rollout.rewards, rollout.samples[0].rewards):
+        assert sum(weights.get(name, 0) * value for name, value in rewards.items()) == -2
+
+
 def test_too_many_failures_stop_the_run_with_the_first_traceback():
     rollouts = eight_rollouts()
     check_failures(rollouts, config_of())

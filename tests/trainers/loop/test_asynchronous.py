@@ -3,6 +3,8 @@ import threading
 
 import anyio
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from agentsdk import Agent
 from agentsdk.config import Sampling
@@ -64,6 +66,39 @@ def test_sampling_goes_on_during_training_and_a_cut_reply_is_continued(
     cut = next(rollout for rollout in stored if rollout.row == 0).samples[0]
     assert (cut.token_ids[-3], cut.versions) == (30, [0, 1, 1])
     assert [line["rollout/staleness_max"] for line in lines] == [0, 1, 1]
+
+
+def test_a_reply_during_an_update_comes_from_the_published_weights(model, tmp_path, monkeypatch):
+    updated, sampled = threading.Event(), threading.Event()
+
+    class Late(Alternating):
+        """Row 0 replies after the first optimizer step, and before its weights are published."""
+
+        async def run(self, sampling_params, *, raw_prompt, **fields):
+            late = raw_prompt[0]["content"] == "row 0"
+            if late:
+                assert await anyio.to_thread.run_sync(updated.wait, 60)
+            reward = await super().run(sampling_params, raw_prompt=raw_prompt)
+            if late:
+                sampled.set()
+            return reward
+
+    def update_policy(*arguments, original=Trainer.update_policy):
+        metrics = original(*arguments)
+        updated.set()
+        assert sampled.wait(60)
+        return metrics
+
+    monkeypatch.setattr(Trainer, "update_policy", update_policy)
+    config = toy_config(model, tmp_path, steps=2, rollout={"max_staleness": 1}, optim={"lr": 0.1})
+    assert train(config, agent=Late).metrics[0]["actor/version"] == 1
+
+    late = [rollout.samples[0] for rollout in read_rollouts(tmp_path) if rollout.row == 0]
+    sample = next(sample for sample in late if set(sample.versions) == {0})
+    ids, count = torch.tensor(sample.token_ids), len(sample.logprobs)
+    logits = AutoModelForCausalLM.from_pretrained(model)(ids[None]).logits[0, -count - 1 : -1]
+    expected = logits.log_softmax(-1)[range(count), ids[-count:]]
+    assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_the_embedded_engine_samples_ahead_and_a_resume_loses_no_row(model, tmp_path):

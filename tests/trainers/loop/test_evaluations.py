@@ -1,0 +1,38 @@
+import pytest
+
+from agentsdk import read_rollouts
+from agentsdk.testing import ScriptedEngine
+from agentsdk_trainers import train
+from tests.tiny import tiny_tokenizer
+from tests.trainers.loop.toy import Pair, toy_config
+
+ROWS = [{"prompt": "held out 0"}, {"prompt": "held out 1"}]
+
+
+@pytest.fixture
+def requests(model, tmp_path, use_engine):
+    """`requests(step, evaluation)` are those of a run that evaluates after each of two steps."""
+    engine = use_engine(ScriptedEngine("a long reply", tiny_tokenizer()))
+    settings = {"every": 1, "n": 2, "sampling": {"temperature": 0.25, "max_tokens": 2}}
+    train(toy_config(model, tmp_path, steps=2, data={"eval": ROWS}, eval=settings), agent=Pair)
+
+    def select(step, evaluation):
+        rollouts = read_rollouts(tmp_path, evaluation=evaluation)
+        ids = {rollout.rollout_id for rollout in rollouts if rollout.step == step}
+        return [request for request in engine.requests if request.rollout_id in ids]
+
+    return select
+
+
+def test_eval_sampling_holds_in_evaluations_and_nowhere_else(requests):
+    def settings(evaluation):
+        return {(r.sampling.temperature, r.sampling.max_tokens) for r in requests(1, evaluation)}
+
+    assert settings(evaluation=True) == {(0.25, 2)}
+    assert settings(evaluation=False) == {(1.0, 4)}
+
+
+def test_every_evaluation_has_the_same_seeds(requests):
+    seeds = [{request.seed for request in requests(step, True)} for step in range(3)]
+    assert seeds[0] == seeds[1] == seeds[2]
+    assert len(seeds[0]) == 2 * 2 * 2  # rows, rollouts and chats
