@@ -7,19 +7,42 @@ from types import ModuleType
 
 
 class AgentSDKError(Exception):
-    """Base class. The message names the cause and, where there is one, the fix."""
+    """Base class. The message names the cause and, where there is one, the fix.
+
+    Example:
+        try:
+            config = load_config("config.toml")
+        except AgentSDKError as error:
+            print(error)
+    """
 
 
 class ConfigError(AgentSDKError):
-    """A setting, or an agent, reward or model that it names, cannot be used."""
+    """A setting, or an agent, reward or model that it names, cannot be used.
+
+    Example:
+        raise ConfigError("agent_options.corpus must name a file.")
+    """
 
 
 class DataError(AgentSDKError):
-    """A data file or row cannot be read, or can be read in more than one way."""
+    """A data file or row cannot be read, or can be read in more than one way.
+
+    Example:
+        raise DataError("The row has no test cases.")
+    """
 
 
 class EngineError(AgentSDKError):
-    """One call to a server failed. It is tried again if `retryable`; then its rollout fails."""
+    """One call to a service failed. The policy is never penalised for it.
+
+    Args:
+        message: What failed.
+        retryable: Whether another try may succeed.
+
+    Example:
+        raise EngineError("The search service answered 503.")
+    """
 
     def __init__(self, message: str, retryable: bool = True) -> None:
         super().__init__(message)
@@ -27,7 +50,11 @@ class EngineError(AgentSDKError):
 
 
 class RunError(AgentSDKError):
-    """The whole run must stop: stale weights, too many failures, a full disk, a dead rank."""
+    """The whole run must stop: stale weights, too many failures, a full disk, a dead rank.
+
+    Example:
+        raise RunError("The judge's budget is used up.")
+    """
 
 
 def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:

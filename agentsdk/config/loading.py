@@ -27,9 +27,16 @@ def load_config(
     source: Config | str | os.PathLike[str] | Mapping[str, Any] | None = None,
     overrides: Sequence[str] = (),
 ) -> Config:
-    """`source` may name a TOML file, a run folder or its config.json. Later overrides win.
+    """Read and check a config.
 
     Paths in a file are relative to that file, and all others to the current folder.
+
+    Args:
+        source: A TOML file, a run folder or its config.json, a dict or a `Config`.
+        overrides: Settings as `key=value`. A later one wins.
+
+    Example:
+        config = load_config("config.toml", ["optim.lr=1e-5", "rollout.n=4"])
     """
     if isinstance(source, str | os.PathLike):
         table = _read_file(Path(source).absolute())

@@ -28,7 +28,15 @@ class _Number(NamedTuple):
 
 
 def math_reward(response: str, answer: str | int | float) -> float:
-    """1.0 if the reply's final answer equals `answer`, which may be a whole solution; else 0.0."""
+    """1.0 if the reply's final answer equals the reference, and otherwise 0.0.
+
+    Args:
+        response: What the model wrote.
+        answer: The reference: a number, a formula, or a whole solution that marks its answer.
+
+    Example:
+        assert math_reward("She makes $1,800.", "1800") == 1.0
+    """
     if isinstance(answer, bool) or not isinstance(answer, str | int | float | Decimal):
         raise DataError(f"The reference answer must be text or a number, not {answer!r:.80}.")
     reference = _reference(answer if isinstance(answer, str) else f"{Decimal(str(answer)):f}")
