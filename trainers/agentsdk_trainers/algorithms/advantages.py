@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from agentsdk.common.registry import Registry
+from agentsdk.common.registry import Registered, Registry
 from agentsdk.config import AlgorithmConfig, Config
 from agentsdk.errors import RunError
 from agentsdk.records import Baseline, Rollout
@@ -35,13 +35,34 @@ class Comparison:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """What an estimator is given: one policy's scored chats of one step."""
+    """What an estimator is given: one policy's scored chats of one step.
+
+    Attributes:
+        chats: Each has its `rollout`, `role`, `samples`, reward `components` and `total`.
+        config: The `algorithm.*` keys.
+
+    Example:
+        def above_mean(batch: Batch):
+            total = batch.compare()
+            return np.maximum(total.reward - total.mean, 0)
+    """
 
     chats: list[ScoredChat]
     config: AlgorithmConfig
 
     def compare(self, component: str | None = None) -> Comparison:
-        """Set each chat's total, or one component, against its pool; its samples record how."""
+        """Compare each chat's reward with those of its group and role, and record the baseline.
+
+        Args:
+            component: The reward component to compare. By default the weighted total.
+
+        Returns:
+            Arrays with one value per chat: `reward`, the baseline's `mean` and `std`, and
+            `normalized`, which is the GRPO advantage.
+
+        Example:
+            advantages = batch.compare("accuracy").normalized
+        """
         table = np.zeros((len(self.chats), 5))
         for pool, members in self._pools(component):
             chats = [self.chats[i] for i in members]
@@ -57,7 +78,15 @@ class Batch:
         return Comparison(*table.T)
 
     def whiten(self, values: Values) -> Values:
-        """Give the batch mean 0 and variance 1, counting each rollout or each token once."""
+        """Shift and scale to mean 0 and variance 1 over the whole batch.
+
+        Args:
+            values: One value per chat. `algorithm.whiten` says whether each rollout or each token
+                counts once.
+
+        Example:
+            advantages = batch.whiten(batch.compare().normalized)
+        """
         tokens = np.array([chat.tokens for chat in self.chats], dtype=np.float64)
         counts = tokens if self.config.whiten == "token" else _rollout_shares(self.chats)
         mean, variance, _ = _moments(values, counts)
@@ -76,7 +105,20 @@ class Batch:
 Estimator = Callable[[Batch], Values]
 """Gives one advantage for each chat of the batch."""
 ESTIMATORS: Registry[Estimator] = Registry("estimator")
-register_estimator = ESTIMATORS.register
+
+
+def register_estimator(name: str) -> Callable[[Registered], Registered]:
+    """Register a function that takes a `Batch` and returns one advantage per chat.
+
+    Args:
+        name: The value of `algorithm.name` that selects it.
+
+    Example:
+        @register_estimator("raw_reward")
+        def raw_reward(batch):
+            return [chat.total for chat in batch.chats]
+    """
+    return ESTIMATORS.register(name)
 
 
 @register_estimator("grpo")
@@ -106,7 +148,19 @@ def gdpo(batch: Batch) -> Values:
 
 
 def assign_advantages(rollouts: Sequence[Rollout], config: Config) -> dict[str, float]:
-    """Fill in `advantage` and `baselines` on a step's samples. Those left out keep None."""
+    """Fill in `advantage` and `baselines` on the samples. Those left out of training keep None.
+
+    Args:
+        rollouts: Whole groups, usually those of one step.
+        config: The run's config, whose `algorithm.name` selects the estimator.
+
+    Returns:
+        Metrics, such as the number of chats that had no reward.
+
+    Example:
+        assign_advantages(rollouts, config)
+        print([sample.advantage for sample in rollouts[0].samples])
+    """
     scoring = score_chats(rollouts, config)
     check_components(rollouts, scoring, config)
     for chat, advantage in _estimate(scoring.chats, config.algorithm):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentsdk.common.registry import Registry
+from agentsdk.common.registry import Registered, Registry
 from agentsdk.config import AlgorithmConfig
 from agentsdk.config.algorithm import Aggregation
 from agentsdk.records import Sample
@@ -21,7 +21,14 @@ SAMPLE_COLUMN = "sample/"
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """What a policy loss is given: one value for each trained token of a pack."""
+    """What a policy loss is given: flat tensors with one value for each trained token of a pack.
+
+    Only `logprobs` carries a gradient.
+
+    Example:
+        def reinforce(tokens: Tokens, config):
+            return -tokens.advantages * tokens.logprobs, {}
+    """
 
     logprobs: Tensor
     old_logprobs: Tensor
@@ -34,13 +41,29 @@ class Tokens:
 
     @property
     def log_ratio(self) -> Tensor:
+        """The log of PPO's probability ratio, clamped so that its exponential is finite."""
         return (self.logprobs - self.old_logprobs).clamp(-_MAX_LOG_RATIO, _MAX_LOG_RATIO)
 
     def sample_sum(self, values: Tensor) -> Tensor:
-        """For each token, the sum of `values` over its sample."""
+        """For each token, the sum over its sample.
+
+        Args:
+            values: One value per token.
+
+        Example:
+            sequence_logprobs = tokens.sample_sum(tokens.logprobs)
+        """
         return torch.zeros_like(values).index_add(0, self.samples, values)[self.samples]
 
     def sample_mean(self, values: Tensor) -> Tensor:
+        """For each token, the mean over its sample.
+
+        Args:
+            values: One value per token.
+
+        Example:
+            sequence_ratio = tokens.sample_mean(tokens.log_ratio).exp()
+        """
         return self.sample_sum(values) / self.sample_sum(torch.ones_like(values))
 
 
@@ -48,7 +71,23 @@ Terms = tuple[Tensor, dict[str, Tensor]]
 PolicyLoss = Callable[[Tokens, AlgorithmConfig], Terms]
 """Gives each token's loss, and figures by token whose means are reported as `actor/NAME`."""
 LOSSES: Registry[PolicyLoss] = Registry("loss", "agentsdk.losses")
-register_loss = LOSSES.register
+
+
+def register_loss(name: str) -> Callable[[Registered], Registered]:
+    """Register a policy loss: a function of `Tokens` and the `algorithm.*` keys.
+
+    It returns each token's loss, and a dict of per-token figures whose means are reported as
+    `actor/NAME`. The trainer applies the loss weights and the importance weights.
+
+    Args:
+        name: The value of `algorithm.loss` that selects it.
+
+    Example:
+        @register_loss("reinforce")
+        def reinforce(tokens, config):
+            return -tokens.advantages * tokens.logprobs, {"logprob": tokens.logprobs}
+    """
+    return LOSSES.register(name)
 
 
 @register_loss("ppo")

@@ -29,6 +29,19 @@ class _Update:
 
 
 class Trainer:
+    """Scores samples with one policy and trains it. Every call blocks.
+
+    Args:
+        config: The run's config.
+        backend: The back end that holds the policy's weights.
+        policy: The name of the policy.
+
+    Example:
+        trainer = Trainer(config, open_backend(config, config.bases()[0]))
+        assign_advantages(rollouts, config)
+        metrics = trainer.update_policy(rollouts)
+    """
+
     def __init__(self, config: Config, backend: Backend, policy: str = DEFAULT_POLICY) -> None:
         self.config = config
         self.backend = backend
@@ -41,7 +54,17 @@ class Trainer:
     def compute_log_prob(
         self, samples: Sequence[Sample], *, entropy: bool = False, reference: bool = False
     ) -> list[Scores]:
-        """Each sample's scores, one for each trained token, at the temperature that sampled it."""
+        """Score each trained token at the temperature that sampled it, without gradients.
+
+        Args:
+            samples: The samples to score. The result has one `Scores` for each, in this order.
+            entropy: Also compute the entropy at each token.
+            reference: Use the model as first loaded in place of the current weights.
+
+        Example:
+            (scores,) = trainer.compute_log_prob([sample])
+            print(scores.logprobs.sum())
+        """
         empty = np.zeros(0, np.float32)
         results = [Scores(empty, empty if entropy else None)] * len(samples)
         packs = self._pack(samples, {})
@@ -59,7 +82,15 @@ class Trainer:
     ) -> dict[str, float]:
         """Train on this policy's samples that have an advantage; fill in their `loss_weight`.
 
-        `step` is for the warm-up. By default it is the one after that of the last call.
+        Args:
+            rollouts: Whole groups. `algorithm.prompts_per_update` cuts them into mini-batches.
+            step: The step, for the warm-up. By default the one after that of the last call.
+
+        Returns:
+            The `actor/*` and `train/*` metrics.
+
+        Example:
+            print(trainer.update_policy(rollouts)["actor/grad_norm"])
         """
         self._step = step = self._step + 1 if step is None else step
         batches = [samples for samples in self._split(rollouts) if samples]
@@ -84,6 +115,14 @@ class Trainer:
         }
 
     def learning_rate(self, step: int) -> float:
+        """The policy's learning rate, with the warm-up applied.
+
+        Args:
+            step: The step, counted from 1.
+
+        Example:
+            rates = [trainer.learning_rate(step) for step in range(1, 11)]
+        """
         own, optim = self.config.all_policies()[self.policy].lr, self.config.optim
         return (optim.lr if own is None else own) * min(1.0, step / max(optim.warmup_steps, 1))
 
