@@ -89,7 +89,7 @@ def trace(backend, packs, folder):
 
 def local_trace(model, packs, folder, **trainer):
     config = parity_config(model, **trainer)
-    return trace(LocalBackend(config, config.all_policies()), packs, folder)
+    return trace(LocalBackend(config, config.bases()[0]), packs, folder)
 
 
 def distance(actual, expected):

@@ -2,7 +2,7 @@
 
 import platform
 import shlex
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -10,9 +10,9 @@ from importlib import metadata
 
 from agentsdk.agent.grading import bind_reward
 from agentsdk.common.threads import run_sync
-from agentsdk.config import Config, PolicyConfig, Sampling
+from agentsdk.config import Base, Config, PolicyConfig, Sampling
 from agentsdk.data import load_rows
-from agentsdk.engines.vllm.launch import engine_of, serve_command, uses_vllm
+from agentsdk.engines.vllm.launch import serve_command, uses_vllm
 from agentsdk.engines.vllm.requirements import describe_server
 from agentsdk.errors import AgentSDKError, DataError
 from agentsdk.models.devices import find_device
@@ -49,8 +49,8 @@ def diagnose(config: Config | None = None) -> Iterator[Finding]:
             partial(run_sync, _endpoint, policy) if policy.api else partial(_fit, config, policy)
         )
         yield _finding(f"policy {name}", check)
-    for policies in config.bases():
-        yield from _engine(config, policies)
+    for base in config.bases():
+        yield from _engine(config, base)
 
 
 def _finding(name: str, check: Callable[[], str]) -> Finding:
@@ -119,15 +119,14 @@ async def _endpoint(policy: PolicyConfig) -> str:
     return f"{policy.model} answers"
 
 
-def _engine(config: Config, policies: Mapping[str, PolicyConfig]) -> Iterator[Finding]:
-    urls = engine_of(policies).url
-    for url in urls:
-        yield _finding(f"server {url}", partial(run_sync, describe_server, config, policies, url))
-    if not urls:
-        yield _finding(f"engine of {', '.join(policies)}", partial(_launch, config, policies))
+def _engine(config: Config, base: Base) -> Iterator[Finding]:
+    for url in base.engine.url:
+        yield _finding(f"server {url}", partial(run_sync, describe_server, config, base, url))
+    if not base.engine.url:
+        yield _finding(f"engine of {', '.join(base)}", partial(_launch, config, base))
 
 
-def _launch(config: Config, policies: Mapping[str, PolicyConfig]) -> str:
-    if not uses_vllm(config, policies):
+def _launch(config: Config, base: Base) -> str:
+    if not uses_vllm(config, base):
         return "embedded"
-    return shlex.join(serve_command(config, policies, find_device(config.trainer.device)))
+    return shlex.join(serve_command(config, base, find_device(config.trainer.device)))

@@ -50,3 +50,39 @@ class PolicyConfig(ModelKeys):
     @property
     def trained(self) -> bool:
         return not self.frozen and self.api is None
+
+
+class Base(dict[str, PolicyConfig]):
+    """The policies that share one model's weights, by name. It has one engine and one back end."""
+
+    @property
+    def name(self) -> str:
+        """The name of its first policy."""
+        return next(iter(self))
+
+    @property
+    def model(self) -> str:
+        return self[self.name].model
+
+    @property
+    def engine(self) -> EngineConfig:
+        return self[self.name].engine
+
+    @property
+    def trained(self) -> list[str]:
+        return [name for name, policy in self.items() if policy.trained]
+
+    @property
+    def trains_all_weights(self) -> bool:
+        return any(not self[name].lora for name in self.trained)
+
+    @property
+    def context_length(self) -> int | None:
+        """The longest of its policies' contexts, or None if one takes the model's own limit."""
+        lengths = [policy.context_length or 0 for policy in self.values()]
+        return max(lengths) if all(lengths) else None
+
+    def frozen(self) -> "Base":
+        """The same policies as the untrained model, with no adapters."""
+        untrained = {"frozen": True, "lora": None}
+        return Base({name: policy.model_copy(update=untrained) for name, policy in self.items()})

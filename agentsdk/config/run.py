@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from agentsdk.config.algorithm import AlgorithmConfig, OptimConfig
 from agentsdk.config.data import DataConfig
-from agentsdk.config.policy import DEFAULT_POLICY, ModelKeys, PolicyConfig
+from agentsdk.config.policy import DEFAULT_POLICY, Base, ModelKeys, PolicyConfig
 from agentsdk.config.rollout import EvalConfig, RolloutConfig, Sampling
 from agentsdk.config.section import Section
 from agentsdk.config.tools import ToolsConfig
@@ -79,16 +79,16 @@ class Config(ModelKeys):
             policies[name] = policy.model_copy(update={**update, "roles": policy.roles or (name,)})
         return policies
 
-    def bases(self) -> list[dict[str, PolicyConfig]]:
+    def bases(self) -> list[Base]:
         """The policies by the weights that they share: each base has one engine and one back end.
 
         Adapters and frozen policies of one model share a base. A policy that trains all its
         weights has a base to itself. Policies behind an `api` have none.
         """
-        bases: dict[object, dict[str, PolicyConfig]] = {}
+        bases: dict[object, Base] = {}
         for name, policy in self.all_policies().items():
             if policy.api is None:
                 shared = policy.lora or policy.frozen
                 key = (policy.model, policy.engine) if shared else name
-                bases.setdefault(key, {})[name] = policy
+                bases.setdefault(key, Base())[name] = policy
         return list(bases.values())

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config, PolicyConfig
 from agentsdk.engines.base import Engine
 
 
@@ -10,8 +10,9 @@ def open_engine(config: Config, policies: dict[str, PolicyConfig], *, model: Any
     """The engine of one base, not yet entered. The embedded engine can share a loaded `model`."""
     from agentsdk.engines import vllm
 
-    if vllm.uses_vllm(config, policies):
-        return vllm.VllmEngine(config, policies)
+    base = Base(policies)
+    if vllm.uses_vllm(config, base):
+        return vllm.VllmEngine(config, base)
     from agentsdk.engines.embedded import EmbeddedEngine
 
-    return EmbeddedEngine(config, policies, model)
+    return EmbeddedEngine(config, base, model)

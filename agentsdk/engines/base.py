@@ -1,6 +1,6 @@
 """The engine seam: ids in, ids and logprobs out, and weights with a version."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Request:
     policy: str = DEFAULT_POLICY
     role: str = ""
     group_id: str = ""
-    """Requests of one group share prefixes, so a pool keeps them on one server."""
+    """Requests of one group share prefixes, so they go to the same vLLM server."""
     rollout_id: str = ""
     chat_id: str = ""
 
@@ -63,18 +63,20 @@ class Weights(Protocol):
         """Run the picklable `consumer` where the tensors are: always the same process."""
 
 
-class Engine(ABC):
-    """Serves the policies of one base, between `async with` and its end. Versions start at 0."""
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        return None
+class Generator(Protocol):
+    """The half of an engine that rollouts use."""
 
     @abstractmethod
     async def generate(self, request: Request) -> Generation:
         """One try. Raises `EngineError` if this call failed, `RunError` if all will."""
+
+    def gives_logprobs(self, sampling: Sampling) -> bool:
+        """False where these settings make every logprob unknown, by design and not by fault."""
+        return True
+
+
+class WeightControl(Protocol):
+    """The half of an engine that the training loop uses. Versions start at 0."""
 
     @abstractmethod
     async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
@@ -87,11 +89,17 @@ class Engine(ABC):
         """Raise `RunError` if this engine's model is not the trainer's."""
         return
 
-    def gives_logprobs(self, sampling: Sampling) -> bool:
-        """False where these settings make every logprob unknown, by design and not by fault."""
-        return True
-
     @asynccontextmanager
     async def asleep(self) -> AsyncIterator[None]:
         """Lend the devices to the trainer. No request is in flight, and the weights survive."""
         yield
+
+
+class Engine(Generator, WeightControl):
+    """Serves the policies of one base, between `async with` and its end."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        return None

@@ -1,7 +1,7 @@
 """One base model with an adapter for each LoRA policy, as engines and back ends hold it."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
@@ -9,7 +9,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from agentsdk.common.seeds import derive_seed
-from agentsdk.config import LoraConfig, PolicyConfig
+from agentsdk.config import Base, LoraConfig
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import Device
 
@@ -17,23 +17,20 @@ SCORE_OPTIONS = ("softcap", "s_aux", "position_bias")
 """Options by which a layer changes its attention scores. No attention of ours applies them."""
 
 
-def load_model(
-    policies: Mapping[str, PolicyConfig], device: Device, dtype: torch.dtype, seed: int
-) -> nn.Module:
+def load_model(base: Base, device: Device, dtype: torch.dtype, seed: int) -> nn.Module:
     """The causal model of one base, in eval mode, with only what is trained requiring gradients.
 
     The base is held in `dtype`. Adapters are float32, and start from their name and `seed` alone.
     """
-    source = next(iter(policies.values())).model
     try:
-        model: nn.Module = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+        model: nn.Module = AutoModelForCausalLM.from_pretrained(base.model, dtype=dtype)
     except (OSError, ValueError) as error:
-        raise ConfigError(f"The model {source!r} cannot be loaded: {error}") from error
-    for name, policy in policies.items():
+        raise ConfigError(f"The model {base.model!r} cannot be loaded: {error}") from error
+    for name, policy in base.items():
         if policy.lora:
             _add_adapter(model, name, policy.lora, derive_seed(seed, "adapter", name))
     model.requires_grad_(False)
-    for name, policy in policies.items():
+    for name, policy in base.items():
         if policy.trained:
             for weight in named_weights(model, name).values():
                 weight.requires_grad_(True)

@@ -1,4 +1,4 @@
-"""Attention for a flat batch of tokens from many requests, over one pool of keys and values.
+"""Attention for a flat batch of tokens from many requests, over one cache of keys and values.
 
 Requests that share a prefix are put in one block. A block reads each of its slots once, and a mask
 shows each token its own ancestors.
@@ -24,7 +24,7 @@ Ints = NDArray[np.int64]
 
 MAX_QUERIES = 256
 """Tokens a block, which bounds its mask."""
-_NAME = "agentsdk_pool"
+_NAME = "agentsdk_cache"
 _KERNELS = [
     SDPBackend.FLASH_ATTENTION,
     SDPBackend.EFFICIENT_ATTENTION,
@@ -53,7 +53,7 @@ class Layer(NamedTuple):
     window: int | None
 
 
-class Pool:
+class KVCache:
     """Keys and values by layer and slot. A layer is allocated whole, when it is first written."""
 
     def __init__(self, capacity: int, dtype: torch.dtype) -> None:
@@ -165,14 +165,14 @@ def _common_length(first: Ints, second: Ints) -> int:
 class Pass:
     """One forward pass: row i is written to `slots[i]`, and rows beyond them are padding."""
 
-    pool: Pool
+    cache: KVCache
     slots: Tensor
     blocks: list[Block]
     layers: list[Layer]
     """Filled as the model calls on its layers."""
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        keys, values = self.pool.write(len(self.layers), self.slots, key, value)
+        keys, values = self.cache.write(len(self.layers), self.slots, key, value)
         self.layers.append(layer)
         query = query.to(keys.dtype).unflatten(1, (keys.shape[1], -1))
         output = query.new_zeros(*query.shape[:-1], values.shape[-1])
@@ -199,7 +199,7 @@ def attending(config: Any, current: Pass) -> Iterator[None]:
         config._attn_implementation = before
 
 
-def _pool_attention(
+def _cache_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or any(options.get(name) is not None for name in SCORE_OPTIONS):
@@ -209,4 +209,4 @@ def _pool_attention(
     return _current.get().attend(query, key, value, layer)[None], None
 
 
-AttentionInterface.register(_NAME, _pool_attention)
+AttentionInterface.register(_NAME, _cache_attention)

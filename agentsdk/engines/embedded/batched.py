@@ -12,9 +12,9 @@ from agentsdk.engines.embedded.attention import (
     MAX_QUERIES,
     Block,
     ExactBlock,
+    KVCache,
     Layer,
     Pass,
-    Pool,
     Run,
     attending,
     plan_blocks,
@@ -68,7 +68,7 @@ class BatchedDecoder(Decoder):
     def __init__(self, model: nn.Module, dtype: torch.dtype, capacity: int) -> None:
         super().__init__(model, dtype)
         self.capacity = capacity
-        self.pool = Pool(capacity, dtype)
+        self.cache = KVCache(capacity, dtype)
         self.layers: list[Layer] = []
         """The attention layers that the last pass went through."""
         self._tree = PrefixTree(capacity)
@@ -91,7 +91,7 @@ class BatchedDecoder(Decoder):
     def forget(self, policy: str | None = None) -> None:
         if policy is None:
             self._tree = PrefixTree(self._tree.capacity)
-            self.pool.layers.clear()
+            self.cache.layers.clear()
         else:
             self._tree.forget(policy)
 
@@ -146,7 +146,7 @@ class BatchedDecoder(Decoder):
         positions = np.zeros((1, len(token_ids)), dtype=np.int64)
         positions[0, : len(slots)] = np.concatenate([run.positions for run in runs])
         self.layers = []
-        current = Pass(self.pool, torch.from_numpy(slots).to(self.device), blocks, self.layers)
+        current = Pass(self.cache, torch.from_numpy(slots).to(self.device), blocks, self.layers)
         with attending(self.config, current):
             output = self.forward(
                 policy,

@@ -2,7 +2,7 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, Self, TypeVar
@@ -13,7 +13,7 @@ from torch import nn
 from transformers import AutoTokenizer
 
 from agentsdk.common.threads import in_model_thread, in_thread
-from agentsdk.config import Config, PolicyConfig, Sampling
+from agentsdk.config import Base, Config, Sampling
 from agentsdk.engines.base import Ending, Engine, Generation, Request, Scorer, Weights
 from agentsdk.engines.embedded.decoder import Decoder, Job
 from agentsdk.engines.embedded.probe import choose_decoder
@@ -37,12 +37,9 @@ class EmbeddedEngine(Engine):
 
     _decoder: Decoder
 
-    def __init__(
-        self, config: Config, policies: Mapping[str, PolicyConfig], model: nn.Module | None = None
-    ) -> None:
-        self._config, self._policies, self._shared = config, policies, model
-        self._base = next(iter(policies.values()))
-        self._versions = dict.fromkeys(policies, 0)
+    def __init__(self, config: Config, base: Base, model: nn.Module | None = None) -> None:
+        self._config, self._base, self._shared = config, base, model
+        self._versions = dict.fromkeys(base, 0)
         self._half_loaded: set[str] = set()
         self._stopped: RunError | None = RunError("The embedded engine is not open.")
         self._jobs: dict[Job, asyncio.Future[Generation]] = {}
@@ -79,7 +76,7 @@ class EmbeddedEngine(Engine):
                     await self._off_loop(lambda: None)
 
     async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
-        if policy not in self._policies or not self._policies[policy].trained:
+        if policy not in self._base.trained:
             raise RunError(f"The embedded engine has no trained policy {policy!r} to update.")
         async with self._turn:
             self._raise_if_stopped()
@@ -123,14 +120,14 @@ class EmbeddedEngine(Engine):
         dtype = device.dtype(self._config.trainer.dtype)
         model = self._shared
         if model is None:
-            model = load_model(self._policies, device, dtype, self._config.seed)
+            model = load_model(self._base, device, dtype, self._config.seed)
         return choose_decoder(model, dtype, self._base.engine)
 
     def _check(self, request: Request) -> None:
         self._raise_if_stopped()
         token_ids, max_tokens = request.token_ids, request.sampling.max_tokens
         vocabulary, capacity = self._decoder.config.vocab_size, self._decoder.capacity
-        if request.policy not in self._policies:
+        if request.policy not in self._base:
             problem = f"is for {request.policy!r}, which this engine does not serve."
         elif not token_ids:
             problem = "has an empty prompt."

@@ -4,7 +4,7 @@ import asyncio
 import math
 import os
 import resource
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,10 +15,10 @@ import anyio
 
 from agentsdk.common.log import logger, warn_once
 from agentsdk.common.threads import in_thread
-from agentsdk.config import Config, PolicyConfig, Sampling
+from agentsdk.config import Base, Config, Sampling
 from agentsdk.engines.base import Engine, Generation, Request, Scorer, Weights
 from agentsdk.engines.vllm import probes
-from agentsdk.engines.vllm.launch import Launcher, engine_of, launch_here
+from agentsdk.engines.vllm.launch import Launcher, launch_here
 from agentsdk.engines.vllm.pool import Member, Pool
 from agentsdk.engines.vllm.requirements import check_context, check_trainable
 from agentsdk.engines.vllm.server import ModelCard, ServerError
@@ -41,18 +41,11 @@ class VllmEngine(Engine):
     _updates: Updates
     _vocabulary: int
 
-    def __init__(
-        self,
-        config: Config,
-        policies: Mapping[str, PolicyConfig],
-        *,
-        launcher: Launcher | None = None,
-    ) -> None:
+    def __init__(self, config: Config, base: Base, *, launcher: Launcher | None = None) -> None:
         self._config = config
-        self._policies = policies
-        self._engine = engine_of(policies)
-        self._model = next(iter(policies.values())).model
-        self._launcher = launcher or partial(launch_here, config, policies)
+        self._base = base
+        self._engine, self._model = base.engine, base.model
+        self._launcher = launcher or partial(launch_here, config, base)
         self._modes: dict[str, probes.LogprobsMode] = {}
         self._sleeping: set[Member] = set()
         self._stack = AsyncExitStack()
@@ -64,7 +57,7 @@ class VllmEngine(Engine):
             members = [Member(url) for url in self._engine.url]
             members += [Member(process.url, process) for process in started]
             self._pool = Pool(members, self._refresh)
-            self._updates = Updates(self._config, self._policies, self._pool)
+            self._updates = Updates(self._config, self._base, self._pool)
             stack.push_async_callback(self._close)
             self._vocabulary = await in_thread(_vocabulary_size, self._model)
             await self._wait_for_start()
@@ -96,11 +89,11 @@ class VllmEngine(Engine):
         return all(mode.suits(sampling) for mode in self._modes.values())
 
     async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
-        check_trainable(self._config, self._policies, self._pool.up)
+        check_trainable(self._config, self._base, self._pool.up)
         await self._updates.publish(policy, weights, version)
 
     async def verify(self, policy: str, score: Scorer) -> None:
-        check_trainable(self._config, self._policies, self._pool.up)
+        check_trainable(self._config, self._base, self._pool.up)
         tokenizer = await in_thread(probes.load_tokenizer, self._model)
         tempered = Sampling(temperature=self._config.sampling.temperature or 1)
         temperature = tempered.temperature if self.gives_logprobs(tempered) else 1.0
@@ -163,7 +156,7 @@ class VllmEngine(Engine):
         member.up = False
         await self._wake(member)  # it may have been left out while it slept
         await member.identify()
-        check_context(self._policies, member)
+        check_context(self._base, member)
         member.answers, member.problem = True, "it waits for the next broadcast of the weights."
         if await self._updates.catch_up(member):
             self._modes[member.url] = await probes.measure_mode(member)

@@ -9,10 +9,11 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
-from agentsdk.config import Config, EngineConfig, PolicyConfig
+from agentsdk.config import Base, Config, EngineConfig
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import Device, find_device, listen
 
@@ -39,18 +40,11 @@ Launcher = Callable[[], AbstractContextManager[Sequence[StartedServer]]]
 """Starts the servers of one base without waiting for them to answer, and stops them on exit."""
 
 
-def engine_of(policies: Mapping[str, PolicyConfig]) -> EngineConfig:
-    return next(iter(policies.values())).engine
-
-
-def uses_vllm(
-    config: Config, policies: Mapping[str, PolicyConfig], device: Device | None = None
-) -> bool:
+def uses_vllm(config: Config, base: Base, device: Device | None = None) -> bool:
     """Whether vLLM serves this base: on request, or where it is installed on an accelerator."""
-    engine = engine_of(policies)
-    if engine.url or engine.command:
+    if base.engine.url or base.engine.command:
         return True
-    if engine.deterministic or importlib.util.find_spec("vllm") is None:
+    if base.engine.deterministic or importlib.util.find_spec("vllm") is None:
         return False
     return (device or find_device(config.trainer.device)).accelerator
 
@@ -61,7 +55,7 @@ class ServerProcess:
     def __init__(
         self,
         config: Config,
-        policies: Mapping[str, PolicyConfig],
+        base: Base,
         index: int,
         *,
         host: str = LOOPBACK,
@@ -71,8 +65,8 @@ class ServerProcess:
         with listen(host) as reserved:
             port = reserved.getsockname()[1]
         self.url = f"http://{host}:{port}"
-        command = serve_command(config, policies, device)
-        self._log = config.out / "vllm" / f"{next(iter(policies))}-{index}.log"
+        command = serve_command(config, base, device)
+        self._log = config.out / "vllm" / f"{base.name}-{index}.log"
         self._log.parent.mkdir(parents=True, exist_ok=True)
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -119,26 +113,22 @@ class ServerProcess:
 
 
 @contextmanager
-def launch_here(
-    config: Config, policies: Mapping[str, PolicyConfig]
-) -> Iterator[list[ServerProcess]]:
+def launch_here(config: Config, base: Base) -> Iterator[list[ServerProcess]]:
     """The launcher of a run without Ray."""
     with ExitStack() as stack:
         servers = []
-        for index, environment in enumerate(_device_environments(config, policies)):
-            servers.append(ServerProcess(config, policies, index, environment=environment))
+        for index, environment in enumerate(_device_environments(config, base)):
+            servers.append(ServerProcess(config, base, index, environment=environment))
             stack.callback(servers[-1].stop)
         yield servers
 
 
-def serve_command(
-    config: Config, policies: Mapping[str, PolicyConfig], device: Device
-) -> list[str]:
-    engine, sampling = engine_of(policies), config.sampling
+def serve_command(config: Config, base: Base, device: Device) -> list[str]:
+    engine, sampling = base.engine, config.sampling
     # Raw logprobs are right at temperature 1, and processed ones where nothing is cut off.
     raw = sampling.temperature == 1 and (sampling.top_p < 1 or sampling.top_k > 0)
     arguments = [
-        *("serve", next(iter(policies.values())).model),
+        *("serve", base.model),
         *("--dtype", str(device.dtype(config.trainer.dtype)).removeprefix("torch.")),
         *("--tensor-parallel-size", str(engine.tensor_parallel)),
         *("--logprobs-mode", "raw_logprobs" if raw else "processed_logprobs"),
@@ -146,10 +136,9 @@ def serve_command(
         *("--worker-extension-cls", EXTENSION),
         "--disable-uvicorn-access-log",
     ]
-    lengths = [policy.context_length for policy in policies.values() if policy.context_length]
-    if len(lengths) == len(policies):
-        arguments += ["--max-model-len", str(max(lengths))]
-    if ranks := [policy.lora.rank for policy in policies.values() if policy.lora]:
+    if base.context_length:
+        arguments += ["--max-model-len", str(base.context_length)]
+    if ranks := [policy.lora.rank for policy in base.values() if policy.lora]:
         rank = next((rank for rank in _ADAPTER_RANKS if rank >= max(ranks)), max(ranks))
         arguments += ["--enable-lora", "--max-loras", str(len(ranks)), "--max-lora-rank", str(rank)]
     if device.accelerator and engine.share_devices:
@@ -179,16 +168,14 @@ def _program(engine: EngineConfig) -> list[str]:
     return words
 
 
-def _device_environments(
-    config: Config, policies: Mapping[str, PolicyConfig]
-) -> list[dict[str, str]]:
+def _device_environments(config: Config, base: Base) -> list[dict[str, str]]:
     """The trainer has the first device. Servers share from there, or take the next free ones."""
-    engine, device = engine_of(policies), find_device(config.trainer.device)
+    engine, device = base.engine, find_device(config.trainer.device)
     if device.visible_variable is None:
         return [{}] * engine.servers
     listed = os.environ.get(device.visible_variable)
     visible = listed.split(",") if listed else _all_devices(device)
-    first, width = _first_device(config, policies), engine.tensor_parallel
+    first, width = _first_device(config, base), engine.tensor_parallel
     starts = range(first, first + engine.servers * width, width)
     if starts.stop > len(visible):
         raise ConfigError(
@@ -204,10 +191,9 @@ def _all_devices(device: Device) -> list[str]:
     return [str(index) for index in range(torch.get_device_module(device.type).device_count())]
 
 
-def _first_device(config: Config, policies: Mapping[str, PolicyConfig]) -> int:
-    if engine_of(policies).share_devices:
+def _first_device(config: Config, base: Base) -> int:
+    if base.engine.share_devices:
         return 0
-    names = [set(base) for base in config.bases()]
-    earlier = [engine_of(base) for base in config.bases()[: names.index(set(policies))]]
+    earlier = [b.engine for b in takewhile(lambda b: b.name != base.name, config.bases())]
     own = [engine for engine in earlier if not engine.url and not engine.share_devices]
     return 1 + sum(engine.servers * engine.tensor_parallel for engine in own)

@@ -1,11 +1,11 @@
 """What a run needs of a server that somebody else started."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config
 from agentsdk.engines.vllm import probes
-from agentsdk.engines.vllm.launch import EXTENSION, EXTENSION_FOLDER, engine_of
+from agentsdk.engines.vllm.launch import EXTENSION, EXTENSION_FOLDER
 from agentsdk.engines.vllm.server import Server
 from agentsdk.errors import ConfigError, EngineError
 from agentsdk.models.devices import HOST
@@ -13,13 +13,13 @@ from agentsdk.models.devices import HOST
 _PROBE_SECONDS = 60
 
 
-async def describe_server(config: Config, policies: Mapping[str, PolicyConfig], url: str) -> str:
+async def describe_server(config: Config, base: Base, url: str) -> str:
     """Raise what a run would, and otherwise say what the server can do. It changes nothing."""
     server = Server(url)
     try:
         await server.identify()
-        check_context(policies, server)
-        tokenizer = probes.load_tokenizer(next(iter(policies.values())).model)
+        check_context(base, server)
+        tokenizer = probes.load_tokenizer(base.model)
         await probes.check_tokenizer(server, tokenizer)
         async with asyncio.timeout(_PROBE_SECONDS):
             suits = (await probes.measure_mode(server)).suits(config.sampling)
@@ -28,7 +28,7 @@ async def describe_server(config: Config, policies: Mapping[str, PolicyConfig], 
     finally:
         await server.disconnect()
     try:
-        check_trainable(config, policies, [server])
+        check_trainable(config, base, [server])
         training = "It can be trained on."
     except ConfigError as error:
         training = f"For `rollout` and `eval` only: {error}"
@@ -36,8 +36,8 @@ async def describe_server(config: Config, policies: Mapping[str, PolicyConfig], 
     return f"It serves {server.card.id}, and its logprobs {logprobs} these settings. {training}"
 
 
-def check_context(policies: Mapping[str, PolicyConfig], server: Server) -> None:
-    wanted = max(policy.context_length or 0 for policy in policies.values())
+def check_context(base: Base, server: Server) -> None:
+    wanted = max(policy.context_length or 0 for policy in base.values())
     if server.card.max_model_len is not None and server.card.max_model_len < wanted:
         raise ConfigError(
             f"context_length is {wanted}, and {server.url} takes {server.card.max_model_len} "
@@ -45,14 +45,12 @@ def check_context(policies: Mapping[str, PolicyConfig], server: Server) -> None:
         )
 
 
-def check_trainable(
-    config: Config, policies: Mapping[str, PolicyConfig], servers: Sequence[Server]
-) -> None:
+def check_trainable(config: Config, base: Base, servers: Sequence[Server]) -> None:
     """Raise `ConfigError` unless every server can take these policies' weights."""
-    engine = engine_of(policies)
-    adapters = any(policy.lora for policy in policies.values())
+    engine = base.engine
+    adapters = any(policy.lora for policy in base.values())
     broadcasts = engine.weight_transfer == "broadcast" and not adapters
-    _check_servers_are_its_own(config, policies)
+    _check_servers_are_its_own(config, base)
     for server in servers:
         if not server.workers:
             raise ConfigError(
@@ -72,15 +70,13 @@ def check_trainable(
             )
 
 
-def _check_servers_are_its_own(config: Config, policies: Mapping[str, PolicyConfig]) -> None:
+def _check_servers_are_its_own(config: Config, base: Base) -> None:
     """Policies inherit `engine.url`, so a frozen judge could end up on weights that change."""
-    if all(policy.lora or policy.frozen for policy in policies.values()):
+    if not base.trains_all_weights:
         return
-    urls = set(engine_of(policies).url)
-    for base in config.bases():
-        if base.keys() != policies.keys() and (shared := urls & set(engine_of(base).url)):
-            trained, other = next(iter(policies)), next(iter(base))
+    for other in config.bases():
+        if other.name != base.name and (shared := set(base.engine.url) & set(other.engine.url)):
             raise ConfigError(
-                f"The policy {trained!r} trains all its weights, so {other!r} cannot use its "
-                f"server {min(shared)} too. Give each its own engine.url, or train adapters."
+                f"The policy {base.name!r} trains all its weights, so {other.name!r} cannot use "
+                f"its server {min(shared)} too. Give each its own engine.url, or train adapters."
             )

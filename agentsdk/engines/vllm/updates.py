@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 
 from agentsdk.common.log import logger
 from agentsdk.common.threads import in_thread
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config
 from agentsdk.engines.base import Weights
-from agentsdk.engines.vllm.launch import engine_of
 from agentsdk.engines.vllm.pool import Member, Pool
 from agentsdk.engines.vllm.server import Server
 from agentsdk.errors import EngineError, RunError
@@ -36,23 +35,23 @@ class Update:
 class Updates:
     """Loads torch only once there is an update, so a run that only samples does without."""
 
-    def __init__(self, config: Config, policies: Mapping[str, PolicyConfig], pool: Pool) -> None:
+    def __init__(self, config: Config, base: Base, pool: Pool) -> None:
         self.current: dict[str, Update] = {}
         self.count = 0
         """Rises just before the servers go on under new weights."""
-        self._policies = policies
+        self._base = base
         self._pool = pool
         self._device = config.trainer.device
         self._run = uuid.uuid4().hex[:12]
-        self._folder = (config.out / "vllm" / f"{next(iter(policies))}-weights").resolve()
+        self._folder = (config.out / "vllm" / f"{base.name}-weights").resolve()
         self._broadcaster: Broadcaster | None = None
         self._dtype = ""
 
     async def publish(self, policy: str, weights: Weights, version: int) -> None:
         """Pause, load, check, publish, resume. A folder is written before the pause."""
         label = f"{self._run}-{self.count}-{policy}-{version}"
-        adapter = self._policies[policy].lora is not None
-        by_folder = adapter or engine_of(self._policies).weight_transfer == "folder"
+        adapter = self._base[policy].lora is not None
+        by_folder = adapter or self._base.engine.weight_transfer == "folder"
         written = await self._write(policy, label, weights) if by_folder else None
         async with self._pool.closed():
             await self._pool.each(self._pause)
@@ -95,7 +94,7 @@ class Updates:
         if any(not update.sent.files and update.label != state.label for update in updates):
             return False
         left_over = state.changed and all(update.adapter for update in updates)
-        if left_over and not any(policy.trained for policy in self._policies.values()):
+        if left_over and not self._base.trained:
             raise RunError(
                 f"{server.url} holds weights from a training run, which may still be going. "
                 "Use another server, or start this one again with the model that you mean."
@@ -130,7 +129,7 @@ class Updates:
 
         if not self.current:
             shutil.rmtree(self._folder, ignore_errors=True)  # what a killed run left
-        folder, dtype, lora = self._folder / label, self._dtype, self._policies[policy].lora
+        folder, dtype, lora = self._folder / label, self._dtype, self._base[policy].lora
         write = WriteAdapter(folder, dtype, lora) if lora else WriteModel(folder, dtype)
         sent: Sent = await in_thread(weights.send, write)
         return sent

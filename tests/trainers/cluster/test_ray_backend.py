@@ -30,7 +30,7 @@ def first_name_and_process(tensors):
 def test_two_fsdp_ranks_on_two_nodes_are_one_back_end(tiny_model, tmp_path):
     config = parity.parity_config(tiny_model(), workers=2, device="cpu")
     alone = parity.parity_config(tiny_model())
-    local = LocalBackend(alone, alone.all_policies())
+    local = LocalBackend(alone, alone.bases()[0])
     with open_placement(config) as placement:
         assert len({slot.node for slot in placement.rank_slots}) == 2
         backend = open_backend(config, config.all_policies(), placement=placement)

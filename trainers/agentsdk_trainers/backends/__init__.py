@@ -1,23 +1,28 @@
 """The back ends, behind the one seam in `base`."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config, PolicyConfig
 
 if TYPE_CHECKING:
     from agentsdk_trainers.backends.base import Backend
-    from agentsdk_trainers.cluster.placement import Placement
+
+
+class Ranks(Protocol):
+    """Starts a back end on several processes."""
+
+    def backend(self, base: Base) -> "Backend": ...
 
 
 def open_backend(
-    config: Config, policies: Mapping[str, PolicyConfig], *, placement: "Placement | None" = None
+    config: Config, policies: Mapping[str, PolicyConfig], *, placement: Ranks | None = None
 ) -> "Backend":
     """The back end that `trainer.backend` names, for the policies of one base."""
     if config.trainer.backend == "local":
         from agentsdk_trainers.backends.transformers.local import LocalBackend
 
-        return LocalBackend(config, policies)
+        return LocalBackend(config, Base(policies))
     if placement is None:
         raise ValueError(f"The {config.trainer.backend} back end needs a placement on Ray.")
-    return placement.backend(policies)
+    return placement.backend(Base(policies))

@@ -20,9 +20,9 @@ def open_placement(config: Config) -> AbstractContextManager["Placement | None"]
     if config.trainer.backend == "megatron":
         from agentsdk_trainers.backends.megatron import check_supported
 
-        for policies in config.bases():
-            if any(policy.trained for policy in policies.values()):
-                check_supported(config, policies)
+        for base in config.bases():
+            if base.trained:
+                check_supported(config, base)
     import_extra("ray", "megatron" if config.trainer.backend == "megatron" else "ray")
     from agentsdk_trainers.cluster.placement import place
 

@@ -11,7 +11,7 @@ import ray
 import safetensors.torch
 from ray.exceptions import RayError, RayTaskError
 
-from agentsdk.config import PolicyConfig
+from agentsdk.config import Base
 from agentsdk.engines.base import NamedTensors
 from agentsdk.errors import AgentSDKError, RunError
 from agentsdk_trainers.backends.base import Loss, Scores
@@ -28,14 +28,14 @@ class RayBackend:
 
     model = None
 
-    def __init__(self, policies: Mapping[str, PolicyConfig], ranks: Mapping[Any, str]) -> None:
+    def __init__(self, base: Base, ranks: Mapping[Any, str]) -> None:
         """`ranks` maps each rank's actor to the id of its device."""
         self._lock = threading.Lock()  # every rank must see the calls in one order
         self._failure: Exception | None = None
         self._ranks = list(ranks)
         [address] = self._wait([self._ranks[0].listen.remote()])
         self._wait([rank.join.remote(address, device_id) for rank, device_id in ranks.items()])
-        loaded = self._wait([rank.load_backend.remote(policies) for rank in self._ranks])
+        loaded = self._wait([rank.load_backend.remote(base) for rank in self._ranks])
         self._data_ranks: list[int] = [data_rank for data_rank, _ in loaded]
         self.shares_prefixes: bool = all(shares for _, shares in loaded)
 

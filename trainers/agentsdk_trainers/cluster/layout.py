@@ -42,12 +42,11 @@ class Layout:
         bundles: list[int] = []
         trainer: list[int] = []
         servers = {}
-        for policies in config.bases():
-            name, policy = next(iter(policies.items()))
-            if uses_vllm(config, policies, device) and not policy.engine.url:
-                servers[name] = list(range(len(bundles), len(bundles) + policy.engine.servers))
-                bundles += [policy.engine.tensor_parallel] * policy.engine.servers
-                trainer += servers[name] if policy.engine.share_devices else []
+        for base in config.bases():
+            if uses_vllm(config, base, device) and not base.engine.url:
+                servers[base.name] = list(range(len(bundles), len(bundles) + base.engine.servers))
+                bundles += [base.engine.tensor_parallel] * base.engine.servers
+                trainer += servers[base.name] if base.engine.share_devices else []
         for _ in range(config.trainer.workers - sum(bundles[place] for place in trainer)):
             trainer.append(len(bundles))
             bundles.append(1)

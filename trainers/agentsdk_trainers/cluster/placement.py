@@ -11,7 +11,7 @@ import anyio
 import ray
 
 from agentsdk.agent.agent import Agent
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config
 from agentsdk.engines.base import Engine
 from agentsdk.engines.vllm import Launcher
 from agentsdk.models.devices import HOST, Device, cluster_device
@@ -64,20 +64,20 @@ class Placement:
         shared = [slot for bundle in self.layout.trainer for slot in self.slots[bundle]]
         return sorted(shared)[: self._config.trainer.workers]
 
-    def backend(self, policies: Mapping[str, PolicyConfig]) -> RayBackend:
+    def backend(self, base: Base) -> RayBackend:
         """The ranks of every base take turns on the same devices."""
         code = DriverCode.collect()
         ranks = {
             self.devices.start(Rank, slot.bundle, code, self._config, rank): slot.id
             for rank, slot in enumerate(self.rank_slots)
         }
-        self._backends.append(RayBackend(policies, ranks))
+        self._backends.append(RayBackend(base, ranks))
         return self._backends[-1]
 
-    def vllm_launcher(self, policies: Mapping[str, PolicyConfig]) -> Launcher | None:
+    def vllm_launcher(self, base: Base) -> Launcher | None:
         """None where the servers are not this placement's to start."""
-        bundles = self.layout.servers.get(next(iter(policies)))
-        return partial(self._launch, policies, bundles) if bundles else None
+        bundles = self.layout.servers.get(base.name)
+        return partial(self._launch, base, bundles) if bundles else None
 
     def runner(
         self,
@@ -98,17 +98,15 @@ class Placement:
                 await anyio.to_thread.run_sync(backend.check_alive, abandon_on_cancel=True)
             await anyio.sleep(1)
 
-    def _launch(
-        self, policies: Mapping[str, PolicyConfig], bundles: list[int]
-    ) -> AbstractContextManager[list[RemoteServer]]:
+    def _launch(self, base: Base, bundles: list[int]) -> AbstractContextManager[list[RemoteServer]]:
         code, here = DriverCode.collect(), ray.get_runtime_context().get_node_id()
         # A broadcast meets at the address by which the driver reaches the servers, and rank 0
         # must reach that too.
-        broadcasts = next(iter(policies.values())).engine.weight_transfer == "broadcast"
+        broadcasts = base.engine.weight_transfer == "broadcast"
         loopback = not broadcasts or self.rank_slots[0].node == here
         hosts = []
         for bundle in bundles:
             slots = self.slots[bundle]
             ids, local = [slot.id for slot in slots], loopback and slots[0].node == here
             hosts.append(self.devices.start(ServerHost, bundle, code, self._config, ids, local))
-        return serving(hosts, policies)
+        return serving(hosts, base)

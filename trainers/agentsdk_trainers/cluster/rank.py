@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config
 from agentsdk.engines.base import NamedTensors
 from agentsdk.models.devices import HOST, find_device, listen
 from agentsdk_trainers.cluster.driver_code import DriverCode
@@ -52,17 +52,17 @@ class Rank:
             timeout=_COLLECTIVE_TIMEOUT,
         )
 
-    def load_backend(self, policies: Mapping[str, PolicyConfig]) -> tuple[int, bool]:
+    def load_backend(self, base: Base) -> tuple[int, bool]:
         """Gives this rank's data-parallel rank, and whether the model can share prefixes."""
         self._backend: Any
         if self._config.trainer.backend == "megatron":
             from agentsdk_trainers.backends.megatron import MegatronBackend
 
-            self._backend = MegatronBackend(self._config, policies)
+            self._backend = MegatronBackend(self._config, base)
         else:
             from agentsdk_trainers.backends.transformers.fsdp import FsdpBackend
 
-            self._backend = FsdpBackend(self._config, policies)
+            self._backend = FsdpBackend(self._config, base)
         self._device.free_cache()
         return self._backend.data_rank, self._backend.shares_prefixes
 

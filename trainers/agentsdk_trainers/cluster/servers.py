@@ -1,13 +1,13 @@
 """vLLM servers, each the child of an actor on the node that has its devices."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config
 from agentsdk.engines.vllm import ServerProcess
 from agentsdk.models.devices import find_device
 from agentsdk_trainers.cluster.driver_code import DriverCode
@@ -22,11 +22,11 @@ class ServerHost:
         self._host = "127.0.0.1" if local else ray.util.get_node_ip_address()
         self._server: ServerProcess | None = None
 
-    def start(self, policies: Mapping[str, PolicyConfig], index: int) -> str:
+    def start(self, base: Base, index: int) -> str:
         variable = find_device(self._config.trainer.device).visible_variable
         environment = {variable: ",".join(self._ids)} if variable else {}
         self._server = ServerProcess(
-            self._config, policies, index, host=self._host, environment=environment
+            self._config, base, index, host=self._host, environment=environment
         )
         return self._server.url
 
@@ -52,12 +52,10 @@ class RemoteServer:
 
 
 @contextmanager
-def serving(
-    hosts: Sequence[Any], policies: Mapping[str, PolicyConfig]
-) -> Iterator[list[RemoteServer]]:
+def serving(hosts: Sequence[Any], base: Base) -> Iterator[list[RemoteServer]]:
     try:
         try:
-            urls = ray.get([host.start.remote(policies, i) for i, host in enumerate(hosts)])
+            urls = ray.get([host.start.remote(base, i) for i, host in enumerate(hosts)])
         except RayTaskError as error:
             raise error.cause from error
         yield [RemoteServer(host, url) for host, url in zip(hosts, urls, strict=True)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from agentsdk.common.log import warn_once
 from agentsdk.config import Config
-from agentsdk.engines.base import Engine, Scorer
+from agentsdk.engines.base import Generator, Scorer
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.records import Sample, Turn
 from agentsdk_trainers.loop.trainer import Trainer
@@ -36,13 +36,15 @@ def scorer(trainer: Trainer) -> Scorer:
     return score
 
 
-def check_sampling(config: Config, policy: str, engine: Engine) -> None:
+def check_sampling(config: Config, policy: str, engine: Generator) -> None:
     """Refuse at the start what `check_logprobs` would refuse after the first step's sampling."""
     if config.sampling.temperature:
         _expects_logprobs(config, policy, engine, config.sampling.temperature)
 
 
-def check_logprobs(samples: Sequence[Sample], config: Config, engine: Engine) -> dict[str, float]:
+def check_logprobs(
+    samples: Sequence[Sample], config: Config, engine: Generator
+) -> dict[str, float]:
     """Count one policy's unknown logprobs, and stop if many that were due have not come."""
     policy = samples[0].policy
     expected = functools.cache(functools.partial(_expects_logprobs, config, policy, engine))
@@ -78,7 +80,7 @@ def measure_staleness(samples: Sequence[Sample], version: int) -> dict[str, floa
     }
 
 
-def _expects_logprobs(config: Config, policy: str, engine: Engine, temperature: float) -> bool:
+def _expects_logprobs(config: Config, policy: str, engine: Generator, temperature: float) -> bool:
     if engine.gives_logprobs(config.sampling.model_copy(update={"temperature": temperature})):
         return True
     cause = (

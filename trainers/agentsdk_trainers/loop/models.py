@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 from agentsdk.common.log import warn_once
 from agentsdk.common.threads import in_thread
-from agentsdk.config import DEFAULT_POLICY, Config, PolicyConfig
+from agentsdk.config import DEFAULT_POLICY, Base, Config
 from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine
 from agentsdk.engines.vllm import VllmEngine, uses_vllm
@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from agentsdk_trainers.cluster.placement import Placement
 
 
-class Team:
-    """Holds the models between `async with` and its end."""
+class Models:
+    """Holds them between `async with` and its end."""
 
     def __init__(self, config: Config, placement: "Placement | None") -> None:
         self.engines: dict[str, Engine] = {}
@@ -42,10 +42,10 @@ class Team:
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
-            for policies in self._config.bases():
-                backend = await self._open_backend(policies, stack)
-                engine = await stack.enter_async_context(self._engine(policies, backend))
-                self.engines |= dict.fromkeys(policies, engine)
+            for base in self._config.bases():
+                backend = await self._open_backend(base, stack)
+                engine = await stack.enter_async_context(self._engine(base, backend))
+                self.engines |= dict.fromkeys(base, engine)
             self._opened = stack.pop_all()
         return self
 
@@ -123,27 +123,27 @@ class Team:
             folders.append(folder)
         return folders
 
-    async def _open_backend(
-        self, policies: dict[str, PolicyConfig], stack: AsyncExitStack
-    ) -> Backend | None:
-        trained = [name for name, policy in policies.items() if policy.trained]
-        if not trained:
+    async def _open_backend(self, base: Base, stack: AsyncExitStack) -> Backend | None:
+        if not base.trained:
             return None
         backend = await in_thread(
-            lambda: open_backend(self._config, policies, placement=self._placement)
+            lambda: open_backend(self._config, base, placement=self._placement)
         )
         stack.callback(backend.close)
-        self._backends[min(trained)] = backend
-        self.trainers |= {name: Trainer(self._config, backend, name) for name in trained}
+        self._backends[min(base.trained)] = backend
+        self.trainers |= {name: Trainer(self._config, backend, name) for name in base.trained}
         return backend
 
-    def _engine(self, policies: dict[str, PolicyConfig], backend: Backend | None) -> Engine:
+    def _engine(self, base: Base, backend: Backend | None) -> Engine:
         config = self._config
-        if self._placement and uses_vllm(config, policies, self._placement.device):
-            return VllmEngine(config, policies, launcher=self._placement.vllm_launcher(policies))
+        if self._placement and uses_vllm(config, base, self._placement.device):
+            return VllmEngine(config, base, launcher=self._placement.vllm_launcher(base))
         # An engine that samples during training must not see half an update.
         shared = backend.model if backend and not config.rollout.max_staleness else None
-        return open_engine(config, policies, model=shared)
+        return open_engine(config, base, model=shared)
+
+
+Team = Models
 
 
 def _prefixed(policy: str, metrics: dict[str, float]) -> dict[str, float]:

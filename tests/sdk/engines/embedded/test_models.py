@@ -3,7 +3,7 @@ import torch
 from peft import get_peft_model_state_dict
 from transformers import AutoModelForCausalLM
 
-from agentsdk.config import LoraConfig, PolicyConfig
+from agentsdk.config import Base, LoraConfig, PolicyConfig
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import HOST
 from agentsdk.models.loading import load_model, named_weights, use_policy
@@ -14,7 +14,7 @@ IDS = torch.tensor([[5, 6, 7, 8]])
 def load(folder, *adapters, seed=0, dtype=torch.float32):
     policies = {name: PolicyConfig(model=folder, lora=LoraConfig(rank=2)) for name in adapters}
     policies["judge"] = PolicyConfig(model=folder, frozen=True)
-    return load_model(policies, HOST, dtype, seed)
+    return load_model(Base(policies), HOST, dtype, seed)
 
 
 def test_weights_have_the_names_of_transformers_and_peft(tiny_model):
@@ -56,4 +56,4 @@ def test_what_cannot_be_loaded_is_named(tiny_model, tmp_path):
         load(str(tmp_path))
     policy = PolicyConfig(model=tiny_model(), lora=LoraConfig(targets=("no_such_layer",)))
     with pytest.raises(ConfigError, match="no_such_layer"):
-        load_model({"a": policy}, HOST, torch.float32, 0)
+        load_model(Base(a=policy), HOST, torch.float32, 0)

@@ -78,7 +78,7 @@ async def test_a_small_cache_changes_no_reply(tiny_model, model):
     requests = [ask(tokens(10 + seed, seed % 4), seed, max_tokens=12) for seed in range(10)]
     async with engine_for(tiny_model(), model, engine=cache_of(48)) as engine:
         replies = await generate_all(engine, requests)
-        assert sum(t.nbytes for layer in engine._decoder.pool.layers for t in layer) == 48 * 1024
+        assert sum(t.nbytes for layer in engine._decoder.cache.layers for t in layer) == 48 * 1024
         assert len((await engine.generate(ask(tokens(40), max_tokens=8))).token_ids) == 8
         with pytest.raises(EngineError, match=r"40 \+ 9 tokens.*holds 48.*cache_gb") as error:
             await engine.generate(ask(tokens(40), max_tokens=9))

@@ -41,7 +41,7 @@ async def test_a_cached_prompt_gets_the_new_weights_also_after_a_sleep(tiny_mode
         await engine.update_weights("default", None if shared else weights(tensors), 3)
         after = await engine.generate(request)
         async with engine.asleep():
-            assert not engine._decoder.pool.layers
+            assert not engine._decoder.cache.layers
         woken = await engine.generate(request)
     assert (before.versions, after.versions, woken.versions) == ([0] * 6, [3] * 6, [3] * 6)
     assert_true_logprobs(model, [request] * 2, [after, woken])

@@ -62,7 +62,7 @@ class Whole:
     def __init__(self, config):
         from agentsdk_trainers.backends.megatron import MegatronBackend
 
-        self._rank = MegatronBackend(config, config.all_policies())
+        self._rank = MegatronBackend(config, config.bases()[0])
 
     def __getattr__(self, name):
         return getattr(self._rank, name)

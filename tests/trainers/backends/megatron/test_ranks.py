@@ -176,7 +176,7 @@ def test_a_resumed_run_equals_the_unbroken_one(layout, dtype, unbroken, ranks):
 def test_a_checkpoint_moves_between_layouts_and_back_ends(unbroken, ranks, model, tmp_path):
     (traced, *_), folder = unbroken("qwen3", "tp2-pp2", "float32")
     config = parity_config(model("qwen3"))
-    alone = LocalBackend(config, config.all_policies())
+    alone = LocalBackend(config, config.bases()[0])
     alone.load(folder / "checkpoint")
     alone.save(tmp_path)
 

@@ -21,7 +21,7 @@ def check(tmp_path, monkeypatch):
         AutoConfig.for_model(family, **SIZES | (architecture or {})).save_pretrained(tmp_path)
         trainer |= {"backend": "megatron", "workers": 24}
         config = Config(model=str(tmp_path), data={"train": "x.jsonl"}, lora=lora, trainer=trainer)
-        return megatron.check_supported(config, config.all_policies())
+        return megatron.check_supported(config, config.bases()[0])
 
     return check
 

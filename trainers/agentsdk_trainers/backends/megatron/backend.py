@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from torch import Tensor, nn
 from transformers import AutoConfig
 
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config
 from agentsdk.engines.base import Weights
 from agentsdk.models.devices import HOST, find_device
 from agentsdk_trainers.backends.base import Loss, Scores
@@ -36,9 +36,9 @@ class MegatronBackend:
     model = None
     shares_prefixes = True
 
-    def __init__(self, config: Config, policies: Mapping[str, PolicyConfig]) -> None:
-        check_supported(config, policies)
-        ((self._name, self._policy),) = policies.items()
+    def __init__(self, config: Config, base: Base) -> None:
+        check_supported(config, base)
+        self._base = base
         self._trainer, self._device = config.trainer, find_device(config.trainer.device)
         self._start_megatron()
         self.data_rank: int = parallel_state.get_data_parallel_rank()
@@ -46,7 +46,7 @@ class MegatronBackend:
         self._model = self._build()
         self._optimizer = ShardedAdamW(self._model, config.optim)
         # Into the float32 weights, which would otherwise start from their bfloat16 rounding.
-        transfer.read_pretrained(self._optimizer.pieces(), self._policy.model)
+        transfer.read_pretrained(self._optimizer.pieces(), self._base.model)
         self._optimizer.update_model()
 
     @torch.no_grad()
@@ -111,24 +111,24 @@ class MegatronBackend:
         initialize_rng_tracker(inference_rng_tracker=True)
 
     def _build(self) -> TreeModel:
-        architecture = AutoConfig.from_pretrained(self._policy.model)
+        architecture = AutoConfig.from_pretrained(self._base.model)
         return TreeModel(architecture, self._trainer, self._device)
 
     @functools.cached_property
     def _reference(self) -> TreeModel:
         model = self._build()
-        transfer.read_pretrained(model.pieces(), self._policy.model)
+        transfer.read_pretrained(model.pieces(), self._base.model)
         return model
 
     def _state(self, copies: bool) -> Iterator[Piece]:
         """Under the keys that every back end uses."""
         for moment in (None, *MOMENTS):
             for piece in self._optimizer.pieces(moment, copies=copies):
-                key = ".".join(filter(None, [self._name, piece.name, moment]))
+                key = ".".join(filter(None, [self._base.name, piece.name, moment]))
                 yield dataclasses.replace(piece, name=key)
         scalar = torch.Size()
         for name in self._model.layout.shapes:
-            yield Piece(f"{self._name}.{name}.step", scalar, scalar, self._optimizer.steps)
+            yield Piece(f"{self._base.name}.{name}.step", scalar, scalar, self._optimizer.steps)
 
 
 def _run_schedule(

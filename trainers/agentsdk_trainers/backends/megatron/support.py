@@ -1,11 +1,11 @@
 """What the Megatron back end can train. The driver asks this before it starts any rank."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from transformers import AutoConfig
 
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config
 from agentsdk.config.trainer import TrainerConfig
 from agentsdk.errors import ConfigError
 
@@ -14,9 +14,9 @@ _FAMILIES = ("llama", "qwen2", "qwen3")
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
-def check_supported(config: Config, policies: Mapping[str, PolicyConfig]) -> None:
+def check_supported(config: Config, base: Base) -> None:
     """Raise `ConfigError` unless Megatron can train these policies in this layout."""
-    for name, policy in policies.items():
+    for name, policy in base.items():
         if policy.lora:
             raise ConfigError(
                 f"The policy {name!r} has `lora`, and the Megatron back end trains no adapters. "

@@ -2,7 +2,6 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch.distributed.fsdp import (
 )
 from torch.distributed.tensor import DTensor
 
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config
 from agentsdk.models.devices import HOST
 from agentsdk.models.loading import load_model
 from agentsdk_trainers.backends.transformers.local import LocalBackend
@@ -32,15 +31,15 @@ class FsdpBackend(LocalBackend):
 
     collective = True
 
-    def __init__(self, config: Config, policies: Mapping[str, PolicyConfig]) -> None:
+    def __init__(self, config: Config, base: Base) -> None:
         self.data_rank, self.data_size = dist.get_rank(), dist.get_world_size()
         # Scores are views of one tensor, and no loss changes them in place.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-        super().__init__(config, policies)
+        super().__init__(config, base)
         self.model = None
 
-    def _load(self, policies: Mapping[str, PolicyConfig]) -> PackModel:
-        model = load_model(policies, HOST, _AS_STORED, self.config.seed)
+    def _load(self, base: Base) -> PackModel:
+        model = load_model(base, HOST, _AS_STORED, self.config.seed)
         packed = PackModel(model, self.device, self.dtype)
         # The root takes the embeddings and the output layer, which may be one tensor.
         for unit in [*packed.layers, packed]:

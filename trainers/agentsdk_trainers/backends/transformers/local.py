@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -10,7 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from agentsdk.config import Config, PolicyConfig
+from agentsdk.config import Base, Config
 from agentsdk.engines.base import NamedTensors, Weights
 from agentsdk.models.devices import HOST, find_device
 from agentsdk.models.loading import load_model, named_weights, use_policy
@@ -28,24 +28,17 @@ class LocalBackend:
 
     collective = False
 
-    def __init__(
-        self, config: Config, policies: Mapping[str, PolicyConfig], model: nn.Module | None = None
-    ) -> None:
-        self.config, self.policies = config, dict(policies)
+    def __init__(self, config: Config, base: Base, model: nn.Module | None = None) -> None:
+        self.config, self.base = config, base
         self.device = find_device(config.trainer.device)
         self.dtype = self.device.dtype(config.trainer.dtype)
-        self._trains_base = any(p.trained and not p.lora for p in policies.values())
-        self.base_dtype = torch.float32 if self._trains_base else self.dtype
+        self.base_dtype = torch.float32 if base.trains_all_weights else self.dtype
         self._packed = (
-            self._load(policies)
-            if model is None
-            else PackModel(model.eval(), self.device, self.dtype)
+            self._load(base) if model is None else PackModel(model.eval(), self.device, self.dtype)
         )
         self._reference: PackModel | None = None
         self.model: nn.Module | None = self._packed.model
-        lengths = [policy.context_length for policy in policies.values()]
-        longest = None if None in lengths else max(filter(None, lengths))
-        self.shares_prefixes = check_sharing(self._packed, longest)
+        self.shares_prefixes = check_sharing(self._packed, base.context_length)
         self._optimizers = {
             name: torch.optim.AdamW(
                 self._named_weights(name).values(),
@@ -53,8 +46,7 @@ class LocalBackend:
                 weight_decay=config.optim.weight_decay,
                 fused=True,
             )
-            for name, policy in policies.items()
-            if policy.trained
+            for name in base.trained
         }
 
     def score(
@@ -103,8 +95,8 @@ class LocalBackend:
         self._optimizers.clear()
         self._reference = None
 
-    def _load(self, policies: Mapping[str, PolicyConfig]) -> PackModel:
-        model = load_model(policies, self.device, self.base_dtype, self.config.seed)
+    def _load(self, base: Base) -> PackModel:
+        model = load_model(base, self.device, self.base_dtype, self.config.seed)
         return PackModel(model, self.device, self.dtype)
 
     def _total(self, metrics: dict[str, float]) -> dict[str, float]:
@@ -132,11 +124,10 @@ class LocalBackend:
 
     def _first_loaded(self) -> PackModel:
         """The base itself if only adapters train; else a frozen copy, loaded at its first use."""
-        if not self._trains_base:
+        if not self.base.trains_all_weights:
             return self._packed
         if self._reference is None:
-            frozen = {n: p.model_copy(update={"frozen": True}) for n, p in self.policies.items()}
-            self._reference = self._load(frozen)
+            self._reference = self._load(self.base.frozen())
             self._reference.as_tree = self.shares_prefixes
         return self._reference
 
