@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from agentsdk.config import Config
-from agentsdk_trainers.backends.saving import load_tensors
+from agentsdk.models.saving import load_tensors
 from agentsdk_trainers.backends.transformers.local import LocalBackend
 from agentsdk_trainers.packing.trees import build_packs
 from tests.trainers.packing.samples import make_sample

@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agentsdk.errors import RunError
-from agentsdk_trainers.backends.export import export_policy
+from agentsdk.models.export import export_policy
 from tests.trainers.backends.local_setup import (
     TWO_ADAPTERS,
     WeightedLoss,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from agentsdk.config import Config
-from agentsdk_trainers.backends.export import export_policy
+from agentsdk.models.export import export_policy
 from agentsdk_trainers.backends.transformers.fsdp import FsdpBackend
 from agentsdk_trainers.backends.transformers.local import LocalBackend
 from agentsdk_trainers.cluster.planner import cost, plan_shares, share_packs

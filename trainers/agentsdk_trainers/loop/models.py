@@ -12,11 +12,11 @@ from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine
 from agentsdk.engines.vllm import VllmEngine, uses_vllm
 from agentsdk.models.devices import find_device
+from agentsdk.models.export import export_policy
 from agentsdk.records import Rollout
 from agentsdk.store.files import writing
 from agentsdk_trainers.backends import open_backend
 from agentsdk_trainers.backends.base import Backend
-from agentsdk_trainers.backends.export import export_policy
 from agentsdk_trainers.loop.mismatch import (
     check_logprobs,
     check_sampling,

@@ -31,8 +31,8 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from agentsdk.engines.base import NamedTensors
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import Device
+from agentsdk.models.saving import load_tensors, save_tensors
 from agentsdk_trainers.backends.megatron.layout import Piece
-from agentsdk_trainers.backends.saving import load_tensors, save_tensors
 
 
 def read_pretrained(pieces: Iterable[Piece], model: str) -> None:

@@ -14,8 +14,8 @@ from agentsdk.config import Base, Config
 from agentsdk.engines.base import NamedTensors, Weights
 from agentsdk.models.devices import HOST, find_device
 from agentsdk.models.loading import load_model, named_weights, use_policy
+from agentsdk.models.saving import load_tensors, save_tensors
 from agentsdk_trainers.backends.base import Loss, Scores
-from agentsdk_trainers.backends.saving import load_tensors, save_tensors
 from agentsdk_trainers.backends.transformers.pack_model import PackModel
 from agentsdk_trainers.backends.transformers.sharing_check import check_sharing
 from agentsdk_trainers.packing.pack import Floats, Pack
