@@ -3,8 +3,8 @@ from .agent.agent import CallResult as CallResult
 from .agent.agent import list_agents as list_agents
 from .agent.agent import register as register
 from .agent.chat import Chat as Chat
-from .agent.endpoint import Endpoint as Endpoint
 from .agent.grading import register_reward as register_reward
+from .agent.scope import Endpoint as Endpoint
 from .commands.doctor import Finding as Finding
 from .commands.doctor import diagnose as diagnose
 from .commands.rollouts import Result as Result

@@ -1,6 +1,5 @@
 """The class that users subclass."""
 
-import copy
 import functools
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
@@ -11,10 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from pydantic import BaseModel
 
 from agentsdk.agent.chat import Chat, Prompt, as_messages, last_asked
-from agentsdk.agent.endpoint import Endpoint
-from agentsdk.agent.fields import accepted_fields
-from agentsdk.agent.grading import Reward, as_components, present
-from agentsdk.agent.scope import Scope
+from agentsdk.agent.grading import Reward, present
+from agentsdk.agent.scope import Endpoint, Scope
 from agentsdk.agent.token_level import TokenLevel
 from agentsdk.agent.transcript import NOT_GIVEN, Transcript, given_components
 from agentsdk.common.numbers import finite_number
@@ -116,13 +113,13 @@ class Agent:
 
         Its chats are siblings of this agent's, and what it returns scores them alone.
         """
-        agent_class = self._scope.rollout.runner.agents.find(agent)
+        agent_class = self._scope.rollout.runner.find_agent(agent)
         if "raw_prompt" in fields:
             fields["raw_prompt"] = as_messages(fields["raw_prompt"])
         path = self._scope.new_id(AGENTS.name_of(agent_class), fields)
         scope = Scope(self._scope.rollout, f"{path}/", {**self._scope.fields, **fields})
         self._scope.children.append(scope)
-        returned = await play(agent_class, scope, given=fields)
+        returned = await scope.rollout.runner.play(agent_class, scope, given=fields)
         chats = [chat for chat in scope.transcripts() if isinstance(chat, Chat)]
         return CallResult(last_asked(chats, scope), chats, returned, present(scope.returned))
 
@@ -131,16 +128,12 @@ class Agent:
 
         The rollout's sampling settings, with `overrides`, win over those of the client.
         """
-        from agentsdk.agent.endpoint.recorder import Recorder
-
-        rollout, key = self._scope.rollout, repr((role, train, overrides))
-        if key not in self._scope.endpoints:
-            params = rollout.runner.sampling_params(rollout.evaluation)
-            sampling = checked_sampling(params, overrides).model_dump()
-            server = rollout.runner.endpoints
-            self._scope.endpoints[key] = server.open(Recorder(self._scope, role, train, sampling))
-            rollout.cleanup.callback(server.revoke, self._scope.endpoints[key])
-        return self._scope.endpoints[key]
+        scope, key = self._scope, repr((role, train, overrides))
+        if key not in scope.endpoints:
+            runner = scope.rollout.runner
+            sampling = checked_sampling(runner.sampling_params(scope.rollout.evaluation), overrides)
+            scope.endpoints[key] = runner.open_endpoint(scope, role, train, sampling)
+        return scope.endpoints[key]
 
     def openai(self, role: str, *, train: bool = True, **overrides: Any) -> "AsyncOpenAI":
         """A client of `endpoint(role)`, closed with the rollout."""
@@ -195,18 +188,3 @@ class Agent:
 def list_agents() -> dict[str, type[Agent]]:
     """The agents that can be named, by decorator or by entry point."""
     return {name: AGENTS.resolve(name) for name in AGENTS.names()}
-
-
-async def play(agent_class: type[Agent], scope: Scope, given: Mapping[str, Any]) -> Reward:
-    """Run one agent. It gets a copy of the row to change as it likes, and `given` as it is."""
-    runner = scope.rollout.runner
-    agent = agent_class()
-    agent._scope = scope
-    agent.options = runner.agents.options(agent_class)
-    agent.shared = await runner.agents.shared(agent_class)
-    fields = accepted_fields(agent_class.run, scope.fields, leading=2)
-    fields = {k: v if k in given else copy.deepcopy(v) for k, v in fields.items()}
-    returned = await agent.run(runner.sampling_params(scope.rollout.evaluation), **fields)
-    if returned is not None:
-        scope.returned = as_components(returned)
-    return returned

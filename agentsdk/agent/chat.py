@@ -7,9 +7,10 @@ from typing import Any
 from agentsdk.agent.scope import Scope
 from agentsdk.agent.token_log import TokenLog
 from agentsdk.agent.transcript import Transcript
+from agentsdk.common.retries import with_retries
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Sampling
-from agentsdk.policies.policy import ApiPolicy, Policy, checked_sampling, with_retries
+from agentsdk.policies.policy import ApiPolicy, Policy, checked_sampling
 from agentsdk.policies.replies import read_reply
 from agentsdk.records import Message, Reply, Sample
 from agentsdk.tools.tool import ToolResult, ToolSource, as_tools, run_calls

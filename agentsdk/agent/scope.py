@@ -3,36 +3,55 @@
 import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import anyio
 import orjson
 
-from agentsdk.agent.endpoint import Endpoint
-from agentsdk.agent.grading import Components
+from agentsdk.agent.grading import Components, Grader, Reward
 from agentsdk.agent.transcript import Transcript, scored_samples
 from agentsdk.common.log import warn_once
 from agentsdk.common.seeds import derive_seed
-from agentsdk.config import Sampling
+from agentsdk.config import Config, Sampling
 from agentsdk.engines.base import Generation, Request
 from agentsdk.errors import EngineError, RunError
-from agentsdk.policies.policy import Policy
+from agentsdk.policies.policy import ApiPolicy, Policy
 from agentsdk.records import Sample
 
-if TYPE_CHECKING:
-    from agentsdk.runner.runner import Runner
-
 _MAX_REPLIES_WITHOUT_ROOM = 100
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """For any OpenAI-compatible client or child process. The key dies with its rollout."""
+
+    base_url: str
+    api_key: str = field(repr=False)
+
+
+class Host(Protocol):
+    """What a rollout needs from whoever runs it."""
+
+    config: Config
+    grader: Grader
+
+    def policy_for(self, role: str) -> Policy | ApiPolicy: ...
+    def sampling_params(self, evaluation: bool) -> dict[str, Any]: ...
+    def find_agent(self, agent: str | type) -> type: ...
+    async def play(self, agent: type, scope: "Scope", given: Collection[str]) -> Reward: ...
+    def open_endpoint(
+        self, scope: "Scope", role: str, train: bool, sampling: Sampling
+    ) -> Endpoint: ...
 
 
 @dataclass
 class LiveRollout:
     """What all the agents of one rollout share."""
 
-    runner: "Runner"
+    runner: Host
     rollout_id: str
     group_id: str
     row: int

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from agentsdk.common.retries import with_retries as with_retries
+from agentsdk.common.retries import with_retries
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import PolicyConfig, Sampling
 from agentsdk.engines.base import Engine, Generation, Request

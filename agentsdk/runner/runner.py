@@ -1,11 +1,12 @@
 """Runs groups of rollouts. Every rollout gets an id, a deadline and exactly one outcome."""
 
 import asyncio
+import copy
 import functools
 import statistics
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,13 +14,14 @@ from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
-from agentsdk.agent.agent import AGENTS, Agent, play
-from agentsdk.agent.grading import Grader, present
-from agentsdk.agent.scope import LiveRollout, Scope
+from agentsdk.agent.agent import AGENTS, Agent
+from agentsdk.agent.fields import accepted_fields
+from agentsdk.agent.grading import Grader, Reward, as_components, present
+from agentsdk.agent.scope import Endpoint, LiveRollout, Scope
 from agentsdk.common.log import warn_once
 from agentsdk.common.seeds import derive_seed
 from agentsdk.common.threads import gather
-from agentsdk.config import DEFAULT_POLICY, Config
+from agentsdk.config import DEFAULT_POLICY, Config, Sampling
 from agentsdk.engines.base import Engine
 from agentsdk.errors import RunError, did_you_mean
 from agentsdk.policies.policy import ApiPolicy, Policy, context_length
@@ -55,6 +57,7 @@ class Runner:
     ) -> None:
         self.config = config
         self.agents = Roster(config, agent)
+        self.find_agent = self.agents.find
         self.grader = Grader(config)
         self.policies: dict[str, Policy] = {}
         self._by_role: dict[str | None, Policy | ApiPolicy] = {}
@@ -90,13 +93,28 @@ class Runner:
             await self._stack.aclose()
 
     @functools.cached_property
-    def endpoints(self) -> "EndpointServer":
+    def _endpoints(self) -> "EndpointServer":
         """Started when an agent first asks for an endpoint."""
         from agentsdk.agent.endpoint.server import EndpointServer
 
         server = EndpointServer()
         self._stack.push_async_callback(server.close)
         return server
+
+    def open_endpoint(self, scope: Scope, role: str, train: bool, sampling: Sampling) -> Endpoint:
+        return self._endpoints.open(scope, role, train, sampling)
+
+    async def play(self, agent: type[Agent], scope: Scope, given: Collection[str]) -> Reward:
+        """Run one agent. It gets a copy of the row to change, but `given` fields as they are."""
+        player = agent()
+        player._scope, player.options = scope, self.agents.options(agent)
+        player.shared = await self.agents.shared(agent)
+        fields = accepted_fields(agent.run, scope.fields, leading=2)
+        fields = {k: v if k in given else copy.deepcopy(v) for k, v in fields.items()}
+        returned = await player.run(self.sampling_params(scope.rollout.evaluation), **fields)
+        if returned is not None:
+            scope.returned = as_components(returned)
+        return returned
 
     def policy_for(self, role: str) -> Policy | ApiPolicy:
         return self._by_role.get(role) or self._by_role[None]
@@ -153,7 +171,7 @@ class Runner:
         with anyio.move_on_after(seconds) as deadline:
             try:
                 with scope.rollout.noting_faults():
-                    await play(agent, scope, given={})
+                    await self.play(agent, scope, given=())
             except (Exception, SystemExit, asyncio.CancelledError) as error:
                 if isinstance(error, asyncio.CancelledError) and _being_cancelled():
                     raise

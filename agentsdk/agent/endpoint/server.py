@@ -6,10 +6,12 @@ import socket
 
 from aiohttp import web
 
-from agentsdk.agent.endpoint import Endpoint, protocol
+from agentsdk.agent.endpoint import protocol
 from agentsdk.agent.endpoint.protocol import ApiError
 from agentsdk.agent.endpoint.recorder import Recorder
+from agentsdk.agent.scope import Endpoint, Scope
 from agentsdk.common.limits import ROW
+from agentsdk.config import Sampling
 from agentsdk.errors import AgentSDKError, ConfigError
 
 
@@ -24,13 +26,11 @@ class EndpointServer:
         self._server = web.AppRunner(app, handler_cancellation=True, access_log=None)
         self._starting = asyncio.create_task(self._start())
 
-    def open(self, recorder: Recorder) -> Endpoint:
+    def open(self, scope: Scope, role: str, train: bool, sampling: Sampling) -> Endpoint:
         key = f"sk-{secrets.token_urlsafe(24)}"
-        self._recorders[key] = recorder
+        self._recorders[key] = Recorder(scope, role, train, sampling.model_dump())
+        scope.rollout.cleanup.callback(lambda: self._recorders.pop(key).close())
         return Endpoint(self._url, key)
-
-    def revoke(self, endpoint: Endpoint) -> None:
-        self._recorders.pop(endpoint.api_key).close()
 
     async def close(self) -> None:
         await self._starting
