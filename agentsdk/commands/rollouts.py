@@ -1,6 +1,6 @@
 """`agentsdk rollout`, `eval` and `view` as Python calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from os import PathLike
@@ -8,27 +8,32 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from agentsdk.agent.agent import Agent
-from agentsdk.common.log import logger
-from agentsdk.common.threads import gather, run_sync
+from agentsdk.common.log import logger, run_warnings
+from agentsdk.common.threads import run_sync
 from agentsdk.config import Config
-from agentsdk.config.loading import load_config
-from agentsdk.data import Rows, draw_order, load_rows
+from agentsdk.config.loading import ConfigSource, load_config
+from agentsdk.data import Rows, draw_order, load_rows, shuffle_seed
 from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine
 from agentsdk.records import Rollout
 from agentsdk.runner.metrics import evaluation_metrics, summarize
-from agentsdk.runner.runner import Draw, Runner, check_agents, check_failures, check_roles
+from agentsdk.runner.runner import Runner, check_agents, check_failures, check_roles
+from agentsdk.runner.window import Window, background_tasks, read_draws
+from agentsdk.runner.workers import open_runner
 
 if TYPE_CHECKING:
     from agentsdk.store import RunFolder
 
-ConfigSource = Config | str | PathLike[str] | Mapping[str, Any]
 Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
 class Result:
-    """The run folder, which `read_rollouts` opens, and the metrics over all its rollouts."""
+    """The run folder, which `read_rollouts` opens, and the metrics over all its rollouts.
+
+    Example:
+        print(evaluate("config.toml").metrics["eval/reward"])
+    """
 
     out: Path
     metrics: dict[str, float]
@@ -37,38 +42,61 @@ class Result:
 def rollout(
     config: ConfigSource, *, agent: type[Agent] | None = None, on_progress: Progress | None = None
 ) -> Result:
-    """Run a group on every row of `data.train`, with no training. It goes on where it stopped."""
-    return run_sync(_run_once, load_config(config), "rollout", agent, on_progress)
+    """Run a group on every row of `data.train`, with no training. A stopped run resumes.
+
+    Args:
+        config: A `Config`, the path of a TOML file, or a dict of keys.
+        agent: The agent class, in place of the one that the config names.
+        on_progress: Called with the number of stored rows and the total.
+
+    Example:
+        rollouts = list(read_rollouts(rollout("config.toml").out))
+    """
+    return _run(config, "rollout", agent, on_progress)
 
 
 def evaluate(
     config: ConfigSource, *, agent: type[Agent] | None = None, on_progress: Progress | None = None
 ) -> Result:
-    """Evaluate on `data.eval`, or else on `data.train`. It goes on where it stopped."""
-    return run_sync(_run_once, load_config(config), "eval", agent, on_progress)
+    """Evaluate on `data.eval`, or else on `data.train`. A stopped evaluation resumes.
+
+    Args:
+        config: A `Config`, the path of a TOML file, or a dict of keys.
+        agent: The agent class, in place of the one that the config names.
+        on_progress: Called with the number of stored rows and the total.
+
+    Example:
+        print(evaluate("config.toml").metrics["eval/reward"])
+    """
+    return _run(config, "eval", agent, on_progress)
 
 
 def view(run_folder: str | PathLike[str], port: int = 0) -> None:
-    """Serve the viewer on loopback until interrupted. Port 0 is any free one."""
+    """Serve the viewer on loopback until interrupted.
+
+    Args:
+        run_folder: The folder that the config's `out` names.
+        port: The port to listen on. 0 takes any free one.
+
+    Example:
+        view("runs/quickstart", port=8765)
+    """
     from agentsdk.viewer import serve
 
     serve(Path(run_folder), port)
 
 
-async def run_rows(
-    runner: Runner, rows: Rows, *, step: int, evaluation: bool, places: Sequence[int] | None = None
-) -> list[Rollout]:
-    """One group for each row, or for those at `places`, in their order."""
-    places = range(len(rows)) if places is None else places
-    draws = [Draw(row, 0, fields) for row, fields in zip(places, rows.take(places), strict=True)]
-    groups = await gather(*(runner.run_group(d, step=step, evaluation=evaluation) for d in draws))
-    return [rollout for group in groups for rollout in group]
+def _run(
+    config: ConfigSource,
+    kind: Literal["rollout", "eval"],
+    agent: type[Agent] | None,
+    on_progress: Progress | None,
+) -> Result:
+    async def run() -> Result:
+        with run_warnings():
+            return await _run_once(load_config(config), kind, agent, on_progress)
 
-
-def shuffle_seed(config: Config) -> int | None:
-    """None where the rows of `data.train` keep their order."""
-    seed = config.seed if config.data.seed is None else config.data.seed
-    return seed if config.data.shuffle else None
+    return run_sync(run)
 
 
 async def _run_once(
@@ -83,8 +111,6 @@ async def _run_once(
     rows = load_rows(getattr(config.data, key))
     check_agents(config, rows, agent)
     config = config.model_copy(update={"out": _own_folder(config, kind)})
-    if config.rollout.workers:
-        logger.warning("rollout.workers is for training: here the agents run in this process.")
     fingerprints = {f"data.{key}": rows.fingerprint}
     if agent:  # the config does not name it
         fingerprints["agent"] = agent.__qualname__
@@ -93,7 +119,8 @@ async def _run_once(
         if sum(len({r.row for r in chunk}) for chunk in stored) < len(rows):
             async with AsyncExitStack() as stack:
                 runner = await _open_runner(stack, config, agent, folder)
-                await _run_the_rest(runner, rows, folder, stored, kind == "eval", on_progress)
+                progress = on_progress or (lambda done, total: None)
+                await _run_the_rest(runner, rows, folder, stored, kind == "eval", progress)
         else:
             logger.warning(
                 "Nothing was run: these are the results stored in %s. After a change to the "
@@ -128,16 +155,15 @@ async def _open_runner(
     stack: AsyncExitStack, config: Config, agent: type[Agent] | None, folder: "RunFolder"
 ) -> Runner:
     # Nothing is trained here, and an adapter that has not been trained changes nothing.
-    frozen = {"frozen": True, "lora": None}
-    loaded = [{k: p.model_copy(update=frozen) for k, p in base.items()} for base in config.bases()]
-    bases = [(policies, open_engine(config, policies)) for policies in loaded]
+    bases = [(base, open_engine(config, base.frozen())) for base in config.bases()]
     engines: dict[str, Engine] = {name: engine for base, engine in bases for name in base}
-    runner = Runner(config, engines, agent=agent, started=folder.started)
-    for name, policy in runner.policies.items():
+    # Before any weights load, so that a bad template is reported at once.
+    policies = Runner(config, engines, agent=agent, started=folder.started).policies
+    for name, policy in policies.items():
         folder.save_tokenizer(name, policy.template.tokenizer)
     for _, engine in bases:
         await stack.enter_async_context(engine)
-    return await stack.enter_async_context(runner)
+    return await stack.enter_async_context(open_runner(config, engines, agent, folder.started))
 
 
 async def _run_the_rest(
@@ -146,28 +172,27 @@ async def _run_the_rest(
     folder: "RunFolder",
     stored: list[list[Rollout]],
     evaluation: bool,
-    on_progress: Progress | None,
+    on_progress: Progress,
 ) -> None:
-    """Rows are run and stored in chunks, numbered as steps, so an interruption loses one chunk."""
+    """Groups are stored in chunks, numbered as steps. An interruption loses the unstored ones."""
     config = runner.config
     done = sum(len({rollout.row for rollout in chunk}) for chunk in stored)
-    seed = None if evaluation else shuffle_seed(config)
-    size = max(
-        1,
-        min(config.rollout.concurrency, 256) // (config.eval.n if evaluation else config.rollout.n),
-    )
-    for start in range(done, len(rows), size):
-        if on_progress:
-            on_progress(start, len(rows))
-        draws, step = range(start, min(start + size, len(rows))), len(stored) + 1
-        places = [draw_order(draw, len(rows), seed)[1] for draw in draws]
-        rollouts = await run_rows(runner, rows, step=step, evaluation=evaluation, places=places)
-        # With the chunk before, so that a last chunk of one bad row cannot stop every try.
-        check_failures([*(r for chunk in stored[-1:] for r in chunk), *rollouts], config)
-        folder.write_rollouts(step, rollouts)
-        stored.append(_without_tokens(rollouts))
-    if on_progress:
-        on_progress(len(rows), len(rows))
+    seed, n = (None, config.eval.n) if evaluation else (shuffle_seed(config), config.rollout.n)
+    size, first = max(1, min(config.rollout.concurrency, 256) // n), len(stored) + 1
+    draws = read_draws(rows, (draw_order(i, len(rows), seed) for i in range(done, len(rows))))
+    chunk: list[Rollout] = []
+    on_progress(done, len(rows))
+    async with background_tasks() as tasks:
+        with_steps = ((draw, first + place // size) for place, draw in enumerate(draws))
+        async for group in Window(runner, tasks, evaluation).slide(with_steps):
+            chunk, done = chunk + group, done + 1
+            if len(chunk) == size * n or done == len(rows):
+                # With the chunk before, so that a last chunk of one bad row cannot stop every try.
+                check_failures([*(r for before in stored[-1:] for r in before), *chunk], config)
+                folder.write_rollouts(len(stored) + 1, chunk)
+                stored.append(_without_tokens(chunk))
+                chunk = []
+                on_progress(done, len(rows))
 
 
 def _without_tokens(rollouts: Sequence[Rollout]) -> list[Rollout]:

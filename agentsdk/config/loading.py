@@ -17,6 +17,8 @@ from agentsdk.config.paths import with_absolute_paths
 from agentsdk.config.run import Config
 from agentsdk.errors import ConfigError, DataError
 
+ConfigSource = Config | str | os.PathLike[str] | Mapping[str, Any]
+
 _TOML_RULES = (
     "Text needs straight quotes around it, and a path with \\ needs single quotes. "
     "Write true and false in lower case, and use plain spaces."
@@ -24,7 +26,7 @@ _TOML_RULES = (
 
 
 def load_config(
-    source: Config | str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    source: ConfigSource | None = None,
     overrides: Sequence[str] = (),
 ) -> Config:
     """Read and check a config.

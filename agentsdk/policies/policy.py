@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from agentsdk.common.retries import with_retries
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import PolicyConfig, Sampling
-from agentsdk.engines.base import Engine, Generation, Request
+from agentsdk.engines.base import Generation, Generator, Request
 from agentsdk.errors import ConfigError, EngineError, did_you_mean
 from agentsdk.policies.template import Template
 
@@ -23,7 +23,7 @@ class Policy:
 
     name: str
     config: PolicyConfig
-    engine: Engine
+    engine: Generator
     template: Template
     context_length: int
     retries: int

@@ -22,7 +22,7 @@ from agentsdk.common.log import warn_once
 from agentsdk.common.seeds import derive_seed
 from agentsdk.common.threads import gather
 from agentsdk.config import DEFAULT_POLICY, Config, Sampling
-from agentsdk.engines.base import Engine
+from agentsdk.engines.base import Generator
 from agentsdk.errors import RunError, did_you_mean
 from agentsdk.policies.policy import ApiPolicy, Policy, context_length
 from agentsdk.policies.template import Template, load_template
@@ -49,7 +49,7 @@ class Runner:
     def __init__(
         self,
         config: Config,
-        engines: Mapping[str, Engine],
+        engines: Mapping[str, Generator],
         *,
         agent: type[Agent] | None = None,
         started: datetime,

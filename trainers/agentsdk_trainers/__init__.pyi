@@ -6,5 +6,7 @@ from .algorithms.loss import register_loss as register_loss
 from .backends import open_backend as open_backend
 from .backends.base import Scores as Scores
 from .loop.launch import TrainResult as TrainResult
+from .loop.launch import open_run as open_run
+from .loop.launch import train as train
+from .loop.run import Run as Run
 from .loop.trainer import Trainer as Trainer
-from .training import train as train

@@ -9,6 +9,7 @@ import anyio
 import pytest
 from transformers import AutoTokenizer
 
+import agentsdk
 from agentsdk.common.threads import gather
 from agentsdk.config import Config
 from agentsdk.data import load_rows
@@ -16,6 +17,7 @@ from agentsdk.errors import EngineError
 from agentsdk.runner.runner import Draw, check_agents
 from agentsdk.testing import ScriptedEngine
 from agentsdk_trainers.cluster import open_placement
+from tests.trainers.loop.toy import Pair, history, toy_config
 
 pytestmark = [pytest.mark.ray, pytest.mark.anyio, pytest.mark.usefixtures("cluster")]
 
@@ -114,3 +116,16 @@ async def test_workers_run_the_users_agent_and_survive_a_death(
                 ("0-5-0", {"reward": 3}),
                 ("0-5-1", {"reward": 3}),
             ]
+
+
+def test_an_evaluation_on_workers_equals_one_in_this_process(tiny_model, tmp_path):
+    class Located(Pair):
+        async def run(self, sampling_params, **fields):
+            self.log(process=os.getpid())
+            return await super().run(sampling_params, **fields)
+
+    for workers in (0, 1):
+        config = toy_config(tiny_model(), tmp_path / str(workers), rollout={"workers": workers})
+        stored = agentsdk.read_rollouts(agentsdk.evaluate(config, agent=Located).out)
+        assert {rollout.logged["process"] != os.getpid() for rollout in stored} == {bool(workers)}
+    assert history(tmp_path / "0") == history(tmp_path / "1")

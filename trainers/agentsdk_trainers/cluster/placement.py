@@ -12,7 +12,7 @@ import ray
 
 from agentsdk.agent.agent import Agent
 from agentsdk.config import Base, Config
-from agentsdk.engines.base import Engine
+from agentsdk.engines.base import Generator
 from agentsdk.engines.vllm import Launcher
 from agentsdk.models.devices import HOST, Device, cluster_device
 from agentsdk.runner.runner import Runner
@@ -82,7 +82,7 @@ class Placement:
     def runner(
         self,
         config: Config,
-        engines: Mapping[str, Engine],
+        engines: Mapping[str, Generator],
         *,
         agent: type[Agent] | None = None,
         started: datetime,

@@ -10,7 +10,7 @@ from ray import cloudpickle
 from agentsdk.agent.agent import AGENTS, Agent
 from agentsdk.agent.grading import REWARDS
 from agentsdk.config import Config
-from agentsdk.engines.base import Engine, Generation, Request, Weights
+from agentsdk.engines.base import Generation, Generator, Request
 from agentsdk.errors import ConfigError
 from agentsdk.records import Rollout
 from agentsdk.runner.runner import Draw, Runner
@@ -20,7 +20,7 @@ Call = tuple[int, Request | None]
 """A numbered request; None withdraws the one of that number."""
 
 
-class DriverEngine(Engine):
+class DriverEngine(Generator):
     """Stands for all the driver's engines, which alone know when weights change."""
 
     def __init__(self) -> None:
@@ -42,9 +42,6 @@ class DriverEngine(Engine):
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
-
-    async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
-        raise TypeError("Only the driver updates weights.")
 
     async def take_calls(self) -> list[Call]:
         first = await self._calls.get()

@@ -15,7 +15,7 @@ from agentsdk.agent.agent import Agent
 from agentsdk.common.log import logger
 from agentsdk.common.threads import gather
 from agentsdk.config import Config
-from agentsdk.engines.base import Engine, Generation, Request
+from agentsdk.engines.base import Generation, Generator, Request
 from agentsdk.errors import RunError
 from agentsdk.records import Rollout
 from agentsdk.runner.runner import Draw, Runner
@@ -34,7 +34,7 @@ class RayRunner(Runner):
     def __init__(
         self,
         config: Config,
-        engines: Mapping[str, Engine],
+        engines: Mapping[str, Generator],
         cpus: Reservation,
         *,
         agent: type[Agent] | None,
@@ -89,7 +89,7 @@ class _Worker:
     """The driver's end of one rollout worker."""
 
     def __init__(
-        self, actor: Any, opening: tuple[object, ...], engines: Mapping[str, Engine]
+        self, actor: Any, opening: tuple[object, ...], engines: Mapping[str, Generator]
     ) -> None:
         self.groups = 0
         self._actor, self._engines = actor, engines

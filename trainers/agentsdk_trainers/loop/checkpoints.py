@@ -19,6 +19,8 @@ class Progress:
     references: dict[str, list[str]] = field(default_factory=dict)
     line: dict[str, Any] = field(default_factory=dict)
     """The step's metrics. A run that stopped before their evaluation completes them on resuming."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """`Run.state`."""
 
 
 def identify_references(config: Config) -> dict[str, list[str]]:

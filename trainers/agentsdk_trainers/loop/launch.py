@@ -1,31 +1,39 @@
-"""Checks a config, opens all that its run needs, runs the loop and exports the result."""
+"""Checks a config and opens all that its run needs. `train` is a short loop on that."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 
-import anyio
-
 from agentsdk.agent.agent import Agent
-from agentsdk.common.threads import in_thread
+from agentsdk.common.log import run_warnings
+from agentsdk.common.threads import run_sync
 from agentsdk.config import Config
+from agentsdk.config.loading import ConfigSource, load_config
 from agentsdk.data import Rows, load_rows
-from agentsdk.errors import ConfigError, first_error
+from agentsdk.errors import ConfigError
 from agentsdk.policies.template import load_template
 from agentsdk.runner.runner import Runner, check_agents
+from agentsdk.runner.window import background_tasks
 from agentsdk.store import Checkpoint, RunFolder
 from agentsdk.store.trackers import open_trackers
 from agentsdk_trainers.algorithms.advantages import ESTIMATORS
 from agentsdk_trainers.algorithms.loss import LOSSES
 from agentsdk_trainers.cluster import open_placement
-from agentsdk_trainers.loop.models import Team
-from agentsdk_trainers.loop.run import Line, Loop
+from agentsdk_trainers.loop.models import Models
+from agentsdk_trainers.loop.run import Line, Parts, Run
 
 
 @dataclass(frozen=True, slots=True)
 class TrainResult:
+    """What `train` returns.
+
+    Example:
+        result = train("config.toml")
+        print(result.metrics[-1]["reward/mean"], result.model)
+    """
+
     metrics: list[Line]
     """Every line of the run, those from before a resume too."""
     model: Path
@@ -33,33 +41,84 @@ class TrainResult:
     out: Path
 
 
-async def run_training(
-    config: Config, agent: type[Agent] | None, on_metrics: Callable[[Line], None] | None
+def train(
+    config: ConfigSource,
+    *,
+    agent: type[Agent] | None = None,
+    on_metrics: Callable[[Line], None] | None = None,
 ) -> TrainResult:
-    data = _load_and_check(config, agent)
-    fingerprints = {key: rows.fingerprint for key, rows in data.items()}
-    if agent:
-        fingerprints["agent"] = agent.__qualname__
+    """Train for `steps` steps, or resume from the checkpoint in `out`.
+
+    Args:
+        config: A `Config`, the path of a TOML file, or a dict of keys.
+        agent: The agent class, in place of the one that the config names.
+        on_metrics: Called with each new line of metrics.
+
+    Example:
+        result = train("config.toml", on_metrics=print)
+    """
+
+    async def loop() -> TrainResult:
+        async with open_run(config, agent=agent, on_metrics=on_metrics) as run:
+            while run.step < run.config.steps:
+                await run.update(await run.sample())
+                if run.step % run.config.checkpoint.every == 0:
+                    await run.save()
+        folder = run._parts.folder
+        return TrainResult(folder.metrics(), run._exported[0], folder.path)
+
+    return run_sync(loop)
+
+
+@asynccontextmanager
+async def open_run(
+    config: ConfigSource,
+    *,
+    agent: type[Agent] | None = None,
+    on_metrics: Callable[[Line], None] | None = None,
+) -> AsyncIterator[Run]:
+    """Open a training run for a loop of your own, and resume it if `out` holds a checkpoint.
+
+    Leaving the block saves the last finished step. Without an error, it also exports the models.
+
+    Args:
+        config: A `Config`, the path of a TOML file, or a dict of keys.
+        agent: The agent class, in place of the one that the config names.
+        on_metrics: Called with each new line of metrics.
+
+    Example:
+        async with open_run("config.toml") as run:
+            metrics = await run.update(await run.sample(rows))
+    """
+    config = load_config(config)
     async with AsyncExitStack() as stack:
+        stack.enter_context(run_warnings())
+        data = _load_and_check(config, agent)
+        fingerprints = {key: rows.fingerprint for key, rows in data.items()}
+        if agent:
+            fingerprints["agent"] = agent.__qualname__
         folder = stack.enter_context(RunFolder(config, "train", fingerprints))
         checkpoint = _rewind(folder, config)
         listeners = [stack.enter_context(open_trackers(config)), *filter(None, [on_metrics])]
         placement = stack.enter_context(open_placement(config))
-        team = await stack.enter_async_context(Team(config, placement))
+        models = await stack.enter_async_context(Models(config, placement))
         runner = await stack.enter_async_context(
             (placement.runner if placement else Runner)(
-                config, team.engines, agent=agent, started=folder.started
+                config, models.engines, agent=agent, started=folder.started
             )
         )
         devices = placement.device_count if placement else 1
-        loop = Loop(config, data, folder, team, runner, listeners, devices)
-        with _ungrouped():
-            async with anyio.create_task_group() as tasks:
-                if placement:
-                    tasks.start_soon(placement.watch)
-                tasks.start_soon(loop.run, checkpoint, tasks)
-        models = await in_thread(team.export, folder.path)
-        return TrainResult(folder.metrics(), models[0], folder.path)
+        async with background_tasks() as tasks:
+            if placement:
+                tasks.start_soon(placement.watch)
+            run = Run(config, Parts(data, folder, models, runner, tasks, listeners, devices))
+            try:
+                await run._start(checkpoint)
+                yield run
+            except BaseException:
+                await run._save_on_error()
+                raise
+        await run._finish()
 
 
 def _load_and_check(config: Config, agent: type[Agent] | None) -> dict[str, Rows]:
@@ -90,13 +149,3 @@ def _rewind(folder: RunFolder, config: Config) -> Checkpoint | None:
         )
     folder.rewind(checkpoint.step if checkpoint else 0)
     return checkpoint
-
-
-@contextmanager
-def _ungrouped() -> Iterator[None]:
-    """Callers catch RunError, not the group in which a task group wraps it."""
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        error = first_error(group)
-        raise error from error.__cause__

@@ -143,9 +143,6 @@ class Models:
         return open_engine(config, base, model=shared)
 
 
-Team = Models
-
-
 def _prefixed(policy: str, metrics: dict[str, float]) -> dict[str, float]:
     prefix = "" if policy == DEFAULT_POLICY else f"policies/{policy}/"
     return {prefix + name: value for name, value in metrics.items()}

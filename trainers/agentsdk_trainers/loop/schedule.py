@@ -1,25 +1,16 @@
-"""Keeps groups in flight, and hands each step those that it trains on.
+"""Decides when each row of `data.train` is started, and which step trains on its group.
 
 A group started at step k must be trained by step k + `rollout.max_staleness`. Sampling runs as far
 ahead as lets every group meet that date, so none is ever dropped for its age, however slow it is.
 With a staleness of 0 nothing runs ahead, and training is synchronous.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any, Protocol, TypedDict
+from typing import TypedDict
 
-import anyio
-from anyio.abc import TaskGroup
-
-from agentsdk.commands.rollouts import shuffle_seed
 from agentsdk.config import Config
-from agentsdk.data import draw_order
-from agentsdk.records import Rollout
-from agentsdk.runner.runner import Draw
+from agentsdk.data import Rows, draw_order, shuffle_seed
+from agentsdk.runner.window import Flight, Group, Window, read_draws
 from agentsdk_trainers.algorithms.advantages import has_signal
-
-Group = list[Rollout]
 
 
 class Position(TypedDict):
@@ -29,42 +20,18 @@ class Position(TypedDict):
     untrained: list[int]
 
 
-class RowSource(Protocol):
-    def __len__(self) -> int: ...
-
-    def take(self, indices: list[int], /) -> list[dict[str, Any]]: ...
-
-
-class GroupRunner(Protocol):
-    async def run_group(self, draw: Draw, *, step: int) -> Group: ...
-
-
-@dataclass(slots=True)
-class _Flight:
-    due: int
-    group: Group | None = None
-
-
-class Sampler:
-    def __init__(
-        self,
-        config: Config,
-        rows: RowSource,
-        runner: GroupRunner,
-        tasks: TaskGroup,
-        position: Position,
-    ) -> None:
-        self._config, self._rows, self._runner, self._tasks = config, rows, runner, tasks
+class Schedule:
+    def __init__(self, config: Config, rows: Rows, window: Window, position: Position) -> None:
+        self._config, self._rows, self._window = config, rows, window
         self._drawn = position["drawn"]
         self._unstarted = list(position["untrained"])
-        self._flights: dict[int, _Flight] = {}  # by draw, oldest first
-        self._landed = anyio.Event()
+        self._flights: dict[int, Flight] = {}  # by draw, oldest first
 
     @property
     def position(self) -> Position:
         return {"drawn": self._drawn, "untrained": sorted([*self._flights, *self._unstarted])}
 
-    async def sample(self, step: int) -> tuple[list[Group], list[Group]]:
+    async def groups(self, step: int) -> tuple[list[Group], list[Group]]:
         """The groups that `step` trains on, and those that were replaced for want of signal."""
         rollout = self._config.rollout
         kept: list[Group] = []
@@ -76,12 +43,17 @@ class Sampler:
                     (replaced if useless else kept).append(group)
         return kept, replaced
 
+    def skip(self) -> tuple[int, tuple[int, int]]:
+        """Give the next draw to a row of the user's: its number, and the place that seeds it."""
+        number = self._next_draw()
+        return number, self._place(number)
+
     async def _take(self, wanted: int, step: int) -> list[Group]:
         rollout = self._config.rollout
-        ahead = min(rollout.max_staleness, self._config.steps - step)
+        ahead = max(0, min(rollout.max_staleness, self._config.steps - step))
         self._start(wanted + ahead * rollout.prompts - len(self._flights), step)
         while (draws := self._choose(wanted, step)) is None:
-            await self._landed.wait()
+            await self._window.next_landing()
         groups = [self._flights.pop(draw).group or [] for draw in draws]
         for group in groups:
             for outcome in group:
@@ -90,20 +62,22 @@ class Sampler:
 
     def _choose(self, wanted: int, step: int) -> list[int] | None:
         """The oldest finished groups, if later steps can still train all the others in time."""
-        draws = [draw for draw, flight in self._flights.items() if flight.group is not None][
-            :wanted
-        ]
-        if len(draws) < wanted:
+        landed = [draw for draw, flight in self._flights.items() if flight.group is not None]
+        if len(landed) < wanted:
             return None
-        taken, size = set(draws), self._config.rollout.prompts
-        dues = (flight.due for draw, flight in self._flights.items() if draw not in taken)
-        return draws if all(step + 1 + i // size <= due for i, due in enumerate(dues)) else None
+        taken, rollout = set(landed[:wanted]), self._config.rollout
+        others = (flight for draw, flight in self._flights.items() if draw not in taken)
+        in_time = all(
+            step + 1 + place // rollout.prompts <= flight.step + rollout.max_staleness
+            for place, flight in enumerate(others)
+        )
+        return landed[:wanted] if in_time else None
 
     def _start(self, count: int, step: int) -> None:
-        draws = [self._next_draw() for _ in range(count)]
-        for number, draw in zip(draws, self._read(draws), strict=True):
-            self._flights[number] = flight = _Flight(step + self._config.rollout.max_staleness)
-            self._tasks.start_soon(self._fly, flight, draw, step)
+        numbers = [self._next_draw() for _ in range(count)]
+        draws = read_draws(self._rows, map(self._place, numbers))
+        for number, draw in zip(numbers, draws, strict=True):
+            self._flights[number] = self._window.start(draw, step)
 
     def _next_draw(self) -> int:
         if self._unstarted:
@@ -111,13 +85,5 @@ class Sampler:
         self._drawn += 1
         return self._drawn - 1
 
-    def _read(self, draws: Iterable[int]) -> list[Draw]:
-        seed = shuffle_seed(self._config)
-        places = [draw_order(draw, len(self._rows), seed) for draw in draws]
-        rows = self._rows.take([row for _, row in places]) if places else []
-        return [Draw(row, epoch, fields) for (epoch, row), fields in zip(places, rows, strict=True)]
-
-    async def _fly(self, flight: _Flight, draw: Draw, step: int) -> None:
-        flight.group = await self._runner.run_group(draw, step=step)
-        self._landed.set()
-        self._landed = anyio.Event()
+    def _place(self, number: int) -> tuple[int, int]:
+        return draw_order(number, len(self._rows), shuffle_seed(self._config))

@@ -6,7 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agentsdk.data import load_rows
-from agentsdk_trainers.loop.schedule import Sampler
+from agentsdk.runner.window import Window
+from agentsdk_trainers.loop.schedule import Schedule
 from tests.trainers.algorithms.builders import configure, rollouts
 
 pytestmark = pytest.mark.anyio
@@ -20,7 +21,7 @@ class Timed:
     def __init__(self, delay=lambda row: 0, signal=lambda row: True):
         self.delay, self.signal, self.started = delay, signal, {}
 
-    async def run_group(self, draw, *, step):
+    async def run_group(self, draw, *, step, evaluation):
         assert draw.row not in self.started
         self.started[draw.row] = step
         for _ in range(self.delay(draw.row)):
@@ -32,16 +33,16 @@ class Timed:
 
 
 async def run(runner, steps, of=None, position=START, **rollout):
-    """The kept and the replaced rows of each step, and where the sampler then stands."""
+    """The kept and the replaced rows of each step, and where the schedule then stands."""
     config, taken = configure(steps=of or steps[-1], rollout=rollout), {}
     async with anyio.create_task_group() as tasks:
-        sampler = Sampler(config, ROWS, runner, tasks, position)
+        schedule = Schedule(config, ROWS, Window(runner, tasks), position)
         for step in steps:
-            kept, replaced = await sampler.sample(step)
+            kept, replaced = await schedule.groups(step)
             assert all(r.step == step for group in kept + replaced for r in group)
             taken[step] = [group[0].row for group in kept], [group[0].row for group in replaced]
         tasks.cancel_scope.cancel()
-    return taken, sampler.position
+    return taken, schedule.position
 
 
 async def test_without_staleness_a_step_has_its_own_rows_in_order_however_they_finish():
