@@ -1,19 +1,16 @@
 """The engine seam: ids in, ids and logprobs out, and weights with a version."""
 
 from abc import abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, Self, TypeVar
+from typing import Literal, Protocol, Self
 
 from agentsdk.config import DEFAULT_POLICY, Sampling
+from agentsdk.models.weights import NamedTensors as NamedTensors
+from agentsdk.models.weights import Weights as Weights
 
-if TYPE_CHECKING:
-    import torch
-
-T = TypeVar("T")
 Ending = Literal["stop", "length", "abort"]
-NamedTensors = Iterator[tuple[str, "torch.Tensor"]]
 Scorer = Callable[[list[int], int, float], list[float]]
 """Blocks, and gives the trainer's logprobs of `token_ids[start:]` at a temperature."""
 
@@ -47,20 +44,6 @@ class Generation:
     finish_reason: Ending
     versions: list[int]
     """The weight version that sampled each token."""
-
-
-class Weights(Protocol):
-    """A policy's weights as whole tensors under their Hugging Face names, one at a time.
-
-    Tied tensors come once. An adapter policy gives only its adapter, under the names that peft
-    saves: `base_model.model.<layer>.lora_A.weight`.
-    """
-
-    def stream(self) -> NamedTensors:
-        """Bring the tensors to this process."""
-
-    def send(self, consumer: Callable[[NamedTensors], T]) -> T:
-        """Run the picklable `consumer` where the tensors are: always the same process."""
 
 
 class Generator(Protocol):

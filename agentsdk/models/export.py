@@ -10,9 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
 from agentsdk.config import LoraConfig, PolicyConfig
-from agentsdk.engines.base import NamedTensors, Weights
 from agentsdk.errors import RunError
 from agentsdk.models.shards import write_shards
+from agentsdk.models.weights import NamedTensors, Weights
 from agentsdk.store.files import sync
 
 
