@@ -11,10 +11,15 @@ if TYPE_CHECKING:
     import torch
 
 SHARD_BYTES = 2 << 30
+BUCKET_BYTES = 256 << 20
+
+
+def on_host(tensors: Iterable[tuple[str, "torch.Tensor"]]) -> Iterator[tuple[str, "torch.Tensor"]]:
+    return ((name, tensor.detach().to(HOST.type).contiguous()) for name, tensor in tensors)
 
 
 def in_buckets(
-    tensors: Iterable[tuple[str, "torch.Tensor"]], size: int
+    tensors: Iterable[tuple[str, "torch.Tensor"]], size: int = BUCKET_BYTES
 ) -> Iterator[dict[str, "torch.Tensor"]]:
     """Runs of at most `size` bytes. A larger tensor gets a bucket to itself."""
     bucket: dict[str, torch.Tensor] = {}
@@ -40,11 +45,10 @@ def write_shards(
     from safetensors.torch import save_file
 
     folder.mkdir(parents=True, exist_ok=True)
-    on_host = ((name, tensor.detach().to(HOST.type).contiguous()) for name, tensor in tensors)
     files: list[Path] = []
     places: dict[str, str] = {}
     total = 0
-    for shard in in_buckets(on_host, shard_bytes):
+    for shard in in_buckets(on_host(tensors), shard_bytes):
         files.append(folder / f"{stem}-{len(files) + 1:05}.safetensors")
         save_file(shard, files[-1], metadata={"format": "pt"})
         places |= dict.fromkeys(shard, files[-1].name)

@@ -12,10 +12,8 @@ from agentsdk.engines.base import NamedTensors
 from agentsdk.engines.vllm.extension.agentsdk_worker import Channel, block_of, checksum
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import find_device
-from agentsdk.models.shards import in_buckets, write_shards
+from agentsdk.models.shards import BUCKET_BYTES, in_buckets, write_shards
 from agentsdk.store.files import writing
-
-BUCKET_BYTES = 256 << 20
 
 _channels: dict[str, tuple[str, Channel]] = {}
 """The name of each engine's current channel, and the channel."""

@@ -7,11 +7,14 @@ from agentsdk_trainers.cluster import open_placement
 from tests.trainers.loop.toy import toy_config
 
 
-@pytest.mark.parametrize(("backend", "extra"), [("fsdp", "ray"), ("megatron", "megatron")])
+@pytest.mark.parametrize(
+    ("backend", "missing", "extra"),
+    [("fsdp", "ray", "ray"), ("megatron", "ray", "megatron"), ("megatron", "megatron", "megatron")],
+)
 def test_one_install_gives_all_that_a_back_end_needs(
-    backend, extra, tiny_model, tmp_path, monkeypatch
+    backend, missing, extra, tiny_model, tmp_path, monkeypatch
 ):
     config = load_config(toy_config(tiny_model(), tmp_path, trainer={"backend": backend}))
-    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setitem(sys.modules, missing, None)
     with pytest.raises(ConfigError, match=rf"pip install '\.\[{extra}\]'"):
         open_placement(config)

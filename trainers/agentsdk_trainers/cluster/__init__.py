@@ -18,8 +18,9 @@ def open_placement(config: Config) -> AbstractContextManager["Placement | None"]
     if config.trainer.backend == "local" and not config.rollout.workers:
         return nullcontext()
     if config.trainer.backend == "megatron":
-        from agentsdk_trainers.backends.megatron import check_supported
+        from agentsdk_trainers.backends.megatron.support import check_supported
 
+        import_extra("megatron", "megatron")
         for base in config.bases():
             if base.trained:
                 check_supported(config, base)

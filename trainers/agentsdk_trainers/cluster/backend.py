@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 
 import ray
 import safetensors.torch
+from ray import ObjectRef
+from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
 from agentsdk.config import Base
@@ -19,8 +21,6 @@ from agentsdk_trainers.cluster.planner import cost, plan_shares, share_packs
 from agentsdk_trainers.packing.pack import Pack
 
 T = TypeVar("T")
-Calls = Sequence[Any]
-"""One object reference for each rank."""
 
 
 class RayBackend:
@@ -28,20 +28,23 @@ class RayBackend:
 
     model = None
 
-    def __init__(self, base: Base, ranks: Mapping[Any, str]) -> None:
+    def __init__(self, base: Base, ranks: Mapping[ActorHandle, str]) -> None:
         """`ranks` maps each rank's actor to the id of its device."""
         self._lock = threading.Lock()  # every rank must see the calls in one order
         self._failure: Exception | None = None
         self._ranks = list(ranks)
-        [address] = self._wait([self._ranks[0].listen.remote()])
+        address: tuple[str, int] = self._wait([self._ranks[0].listen.remote()])[0]
         self._wait([rank.join.remote(address, device_id) for rank, device_id in ranks.items()])
-        loaded = self._wait([rank.load_backend.remote(base) for rank in self._ranks])
+        loaded: list[tuple[int, bool]] = self._wait(
+            [rank.load_backend.remote(base) for rank in self._ranks]
+        )
         self._data_ranks: list[int] = [data_rank for data_rank, _ in loaded]
         self.shares_prefixes: bool = all(shares for _, shares in loaded)
 
     def score(
         self, policy: str, packs: Sequence[Pack], *, reference: bool = False, entropy: bool = False
     ) -> list[Scores]:
+        results: list[list[Scores]]
         shares, results = self._run("score", policy, packs, reference=reference, entropy=entropy)
         scores: dict[int | None, Scores] = {}
         for data_rank, of_share in zip(self._data_ranks, results, strict=True):
@@ -49,8 +52,8 @@ class RayBackend:
         return [scores[place] for place in range(len(packs))]
 
     def update(self, policy: str, packs: Sequence[Pack], loss: Loss, lr: float) -> dict[str, float]:
-        _, results = self._run("update", policy, packs, loss, lr)
-        return dict(results[0])
+        results: list[dict[str, float]] = self._run("update", policy, packs, loss, lr)[1]
+        return results[0]
 
     def weights(self, policy: str) -> "_RankWeights":
         return _RankWeights(self, policy)
@@ -77,7 +80,7 @@ class RayBackend:
 
     def _run(
         self, method: str, policy: str, packs: Sequence[Pack], *args: object, **options: object
-    ) -> tuple[list[list[int | None]], list[Any]]:
+    ) -> tuple[list[list[int | None]], list[T]]:
         shares = plan_shares([cost(pack) for pack in packs], max(self._data_ranks) + 1)
         # One copy for all the ranks that split a model between them.
         stored = [ray.put(share_packs(packs, share)) for share in shares]
@@ -93,14 +96,14 @@ class RayBackend:
             self._wait([rank.call.remote(method, *args) for rank in self._ranks])
 
     @contextmanager
-    def gathering(self, policy: str) -> Iterator[Callable[..., Any]]:
+    def gathering(self, policy: str) -> Iterator[Callable[..., object]]:
         """Gives a function that calls rank 0, while the others help it to gather the weights."""
         with self._lock:
             self._wait([rank.open_weights.remote(policy) for rank in self._ranks])
             first, *others = self._ranks
             helping = [rank.close_weights.remote() for rank in others]
 
-            def call_first(method: str, *args: object) -> Any:
+            def call_first(method: str, *args: object) -> object:
                 call = getattr(first, method).remote(*args)
                 return self._wait([call, *helping], only_first=True)[0]
 
@@ -110,7 +113,7 @@ class RayBackend:
                 if self._ranks:
                     self._wait([first.close_weights.remote(), *helping])
 
-    def _wait(self, calls: Calls, only_first: bool = False) -> list[Any]:
+    def _wait(self, calls: "Sequence[ObjectRef[T]]", only_first: bool = False) -> list[T]:
         """Looks at each result as it comes, since ranks wait for ever for one that has failed."""
         if not self._ranks:
             raise self._failure or RunError("The trainer's ranks have been closed.")
@@ -134,15 +137,14 @@ class _RankWeights:
     def stream(self) -> NamedTensors:
         with self.backend.gathering(self.policy) as call_first:
             while bucket := call_first("next_bucket"):
-                yield from safetensors.torch.load(bucket).items()
+                yield from safetensors.torch.load(cast(bytes, bucket)).items()
 
     def send(self, consumer: Callable[[NamedTensors], T]) -> T:
         with self.backend.gathering(self.policy) as call_first:
-            result: T = call_first("consume", consumer)
-        return result
+            return cast(T, call_first("consume", consumer))
 
 
-def _first_cause(calls: Calls) -> Exception:
+def _first_cause(calls: Sequence[ObjectRef]) -> Exception:
     """A rank that dies or refuses makes the others fail too, and they may be heard first."""
     done, _ = ray.wait(list(calls), num_returns=len(calls), timeout=2)
     failures: list[tuple[int, Exception]] = []

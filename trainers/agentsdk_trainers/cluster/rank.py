@@ -4,7 +4,7 @@ import copy
 import os
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Protocol, TypeVar
 
 import ray
 import safetensors.torch
@@ -14,12 +14,18 @@ from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from agentsdk.config import Base, Config
 from agentsdk.engines.base import NamedTensors
-from agentsdk.models.devices import HOST, find_device, listen
+from agentsdk.models.devices import find_device, listen
+from agentsdk.models.shards import in_buckets, on_host
+from agentsdk_trainers.backends.base import Backend
 from agentsdk_trainers.cluster.driver_code import DriverCode
 
-_BUCKET_BYTES = 256 * 2**20
+T = TypeVar("T")
 # Ray tells the driver of a dead rank, so this only ends a wait for one that is stuck.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+class RankBackend(Backend, Protocol):
+    data_rank: int
 
 
 class Rank:
@@ -54,9 +60,9 @@ class Rank:
 
     def load_backend(self, base: Base) -> tuple[int, bool]:
         """Gives this rank's data-parallel rank, and whether the model can share prefixes."""
-        self._backend: Any
+        self._backend: RankBackend
         if self._config.trainer.backend == "megatron":
-            from agentsdk_trainers.backends.megatron import MegatronBackend
+            from agentsdk_trainers.backends.megatron.backend import MegatronBackend
 
             self._backend = MegatronBackend(self._config, base)
         else:
@@ -66,7 +72,7 @@ class Rank:
         self._device.free_cache()
         return self._backend.data_rank, self._backend.shares_prefixes
 
-    def call(self, method: str, *args: object, **options: object) -> Any:
+    def call(self, method: str, *args: object, **options: object) -> object:
         # Arrays in the object store are read-only, which a tensor cannot be.
         result = getattr(self._backend, method)(*copy.deepcopy(args), **options)
         self._device.free_cache()
@@ -74,16 +80,13 @@ class Rank:
 
     def open_weights(self, policy: str) -> None:
         self._stream: NamedTensors = self._backend.weights(policy).stream()
+        self._buckets = in_buckets(on_host(self._stream))
 
     def next_bucket(self) -> bytes | None:
-        bucket, size = {}, 0
-        for name, tensor in self._stream:
-            bucket[name] = tensor.detach().to(HOST.type, copy=True).contiguous()
-            if (size := size + tensor.nbytes) >= _BUCKET_BYTES:
-                break
+        bucket = next(self._buckets, None)
         return safetensors.torch.save(bucket) if bucket else None
 
-    def consume(self, consumer: Callable[[NamedTensors], object]) -> object:
+    def consume(self, consumer: Callable[[NamedTensors], T]) -> T:
         # Not the stream itself, which a consumer that stops early might close.
         return consumer(item for item in self._stream)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import ray
+from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from agentsdk.errors import ConfigError
@@ -56,7 +57,7 @@ class Reservation:
             for bundle, of_bundle in enumerate(ids)
         ]
 
-    def start(self, actor: type, bundle: int, *args: object, **options: object) -> Any:
+    def start(self, actor: type, bundle: int, *args: object, **options: object) -> ActorHandle:
         remote = ray.remote(actor).options(**self._options(bundle), **options)
         return remote.remote(*args)
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import ray
+from ray.actor import ActorHandle
 from ray.exceptions import RayActorError, RayTaskError
 
 from agentsdk.config import Base, Config
@@ -30,12 +30,12 @@ class ServerHost:
         )
         return self._server.url
 
-    def call(self, method: str) -> Any:
+    def call(self, method: str) -> object:
         return self._server and getattr(self._server, method)()
 
 
 class RemoteServer:
-    def __init__(self, host: Any, url: str) -> None:
+    def __init__(self, host: ActorHandle, url: str) -> None:
         self._host, self.url = host, url
 
     def running(self) -> bool:
@@ -52,7 +52,7 @@ class RemoteServer:
 
 
 @contextmanager
-def serving(hosts: Sequence[Any], base: Base) -> Iterator[list[RemoteServer]]:
+def serving(hosts: Sequence[ActorHandle], base: Base) -> Iterator[list[RemoteServer]]:
     try:
         try:
             urls = ray.get([host.start.remote(base, i) for i, host in enumerate(hosts)])

@@ -4,7 +4,7 @@ import gc
 
 from transformers import Qwen2ForCausalLM, Qwen3ForCausalLM
 
-from agentsdk_trainers.backends.megatron import MegatronBackend
+from agentsdk_trainers.backends.megatron.backend import MegatronBackend
 from tests.trainers.backends.megatron import test_ranks
 
 __all__ = ["MegatronBackend", "Qwen2ForCausalLM", "Qwen3ForCausalLM", "test_ranks"]

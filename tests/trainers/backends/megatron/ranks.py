@@ -60,7 +60,7 @@ class Whole:
     """A rank's back end that takes all the packs, as the driver's does."""
 
     def __init__(self, config):
-        from agentsdk_trainers.backends.megatron import MegatronBackend
+        from agentsdk_trainers.backends.megatron.backend import MegatronBackend
 
         self._rank = MegatronBackend(config, config.bases()[0])
 

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 from agentsdk.config import Config
 from agentsdk.errors import ConfigError
-from agentsdk_trainers.backends import megatron
+from agentsdk_trainers.backends.megatron.support import check_supported
 
 SIZES = {"num_hidden_layers": 6, "num_key_value_heads": 4, "intermediate_size": 98}
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
@@ -21,7 +21,7 @@ def check(tmp_path, monkeypatch):
         AutoConfig.for_model(family, **SIZES | (architecture or {})).save_pretrained(tmp_path)
         trainer |= {"backend": "megatron", "workers": 24}
         config = Config(model=str(tmp_path), data={"train": "x.jsonl"}, lora=lora, trainer=trainer)
-        return megatron.check_supported(config, config.bases()[0])
+        return check_supported(config, config.bases()[0])
 
     return check
 
@@ -55,8 +55,3 @@ def test_accepts_a_window_that_is_switched_off_as_in_qwen_2_5(check):
 def test_refuses_with_the_cause(check, given, message):
     with pytest.raises(ConfigError, match=message):
         check(**given)
-
-
-def test_a_missing_megatron_names_the_extra(check):
-    with pytest.raises(ConfigError, match=r"\[megatron\]"):
-        _ = megatron.MegatronBackend
