@@ -3,6 +3,7 @@ from .agent.agent import CallResult as CallResult
 from .agent.agent import list_agents as list_agents
 from .agent.agent import register as register
 from .agent.chat import Chat as Chat
+from .agent.grading import Reward as Reward
 from .agent.grading import register_reward as register_reward
 from .agent.scope import Endpoint as Endpoint
 from .commands.doctor import Finding as Finding
@@ -24,6 +25,7 @@ from .errors import DataError as DataError
 from .errors import EngineError as EngineError
 from .errors import RunError as RunError
 from .records import Baseline as Baseline
+from .records import Message as Message
 from .records import Reply as Reply
 from .records import Rollout as Rollout
 from .records import Sample as Sample

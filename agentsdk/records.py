@@ -7,15 +7,48 @@ one draw of one row are a group.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
-Message = dict[str, Any]
 Rewards = dict[str, float]
 Status = Literal["ok", "empty", "failed", "timeout"]
 FinishReason = Literal["stop", "length", "context"]
 
 TOOL_COMPONENT = "tool"
 """The sum of a chat's tool rewards, so a chat without it has 0 and lacks nothing."""
+
+
+class CalledFunction(TypedDict):
+    name: str
+    arguments: dict[str, Any]
+
+
+class MessageCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: CalledFunction
+
+
+class Message(TypedDict):
+    """One message of a chat, as chat templates take it. Further keys are passed on to them.
+
+    Attributes:
+        role: `system`, `user`, `assistant` or `tool`.
+        content: The text.
+        reasoning_content: The thinking of an assistant.
+        tool_calls: The calls of an assistant, in OpenAI's form but with a dict of arguments.
+        name: The tool that answers, or the speaker.
+        tool_call_id: The call that a tool answers.
+
+    Example:
+        message: Message = {"role": "user", "content": "What is 6 times 7?"}
+    """
+
+    role: str
+    content: str
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[MessageCall]]
+    name: NotRequired[str]
+    tool_call_id: NotRequired[str]
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from agentsdk import Agent, register
+from agentsdk import Agent, Message, register
 
 REBUT = """The others say:
 
@@ -27,7 +27,9 @@ class Debate(Agent):
         rounds: int = Field(2, ge=1)
         rebut_prompt: str = REBUT
 
-    async def run(self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any) -> None:
+    async def run(
+        self, sampling_params: dict[str, Any], *, raw_prompt: list[Message], **fields: Any
+    ) -> None:
         chats = [self.chat("debater", raw_prompt) for _ in range(self.options.debaters)]
         replies = await asyncio.gather(*(chat.reply(sampling_params) for chat in chats))
         for _ in range(self.options.rounds - 1):

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from agentsdk import Agent, register
+from agentsdk import Agent, Message, Reward, register
 
 PLAN = """{problem}
 
@@ -20,7 +20,9 @@ Now give the final answer."""
 class Worker(Agent):
     """Does one sub-task. It returns no reward, so its chat inherits the team's."""
 
-    async def run(self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any) -> None:
+    async def run(
+        self, sampling_params: dict[str, Any], *, raw_prompt: list[Message], **fields: Any
+    ) -> None:
         await self.chat("worker", raw_prompt).reply(sampling_params)
 
 
@@ -37,7 +39,9 @@ class Planner(Agent):
         # Any agent that does not call `grade`, which would hold a sub-task to the row's answer.
         worker: str = "agentsdk_agents.planner:Worker"
 
-    async def run(self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any) -> Any:
+    async def run(
+        self, sampling_params: dict[str, Any], *, raw_prompt: list[Message], **fields: Any
+    ) -> Reward:
         request = PLAN.format(problem=raw_prompt[-1]["content"], tasks=self.options.tasks)
         planner = self.chat("planner", [*raw_prompt[:-1], {"role": "user", "content": request}])
         plan = await planner.reply(sampling_params)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from agentsdk import Agent, register
+from agentsdk import Agent, Message, Reward, register
 
 
 @register("single_turn_agent")
@@ -13,7 +13,9 @@ class SingleTurnAgent(Agent):
         agentsdk.evaluate(config, agent=SingleTurnAgent)
     """
 
-    async def run(self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any) -> Any:
+    async def run(
+        self, sampling_params: dict[str, Any], *, raw_prompt: list[Message], **fields: Any
+    ) -> Reward:
         chat = self.chat("assistant", raw_prompt, tools=fields.get("tools") or ())
         reply = await chat.reply(sampling_params)
         return None if reply.finish_reason == "context" else await self.grade(reply)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
-from agentsdk import Agent, Chat, register
+from agentsdk import Agent, Chat, Message, register
 
 REWRITE = """{problem}
 
@@ -46,7 +46,7 @@ class SolverRewriterSelector(Agent):
         if_wrong: float = 0.8
 
     async def run(
-        self, sampling_params: dict[str, Any], *, raw_prompt: Any, **fields: Any
+        self, sampling_params: dict[str, Any], *, raw_prompt: list[Message], **fields: Any
     ) -> float:
         """Returns the team's accuracy, unscaled. Each chat is trained on its own scaled grade."""
         self.graded: list[Attempt] = []
@@ -56,7 +56,7 @@ class SolverRewriterSelector(Agent):
             attempt.chat.reward(attempt.grade * scale)
         return picked
 
-    async def solve(self, params: dict[str, Any], prompt: list[dict[str, str]]) -> float:
+    async def solve(self, params: dict[str, Any], prompt: list[Message]) -> float:
         """Run the three stages, and return the grade of the rewrite that was picked.
 
         Args:
@@ -82,7 +82,9 @@ class SolverRewriterSelector(Agent):
         self.graded.append(Attempt(selector, judgment.text, grade))
         return grade
 
-    async def stage(self, role: str, prompt: Any, params: dict[str, Any]) -> list[Attempt]:
+    async def stage(
+        self, role: str, prompt: list[Message], params: dict[str, Any]
+    ) -> list[Attempt]:
         """Let n chats answer side by side, grade them, and return those that said something.
 
         Args:
@@ -108,7 +110,7 @@ class SolverRewriterSelector(Agent):
         return [attempt for attempt in attempts if attempt.text]
 
 
-def show(template: str, prompt: list[dict[str, str]], attempts: list[Attempt]) -> Any:
+def show(template: str, prompt: list[Message], attempts: list[Attempt]) -> list[Message]:
     """The prompt, with the numbered attempts worked into its last message."""
     numbered = "\n".join(f"{n}: {attempt.text}" for n, attempt in enumerate(attempts, 1))
     content = template.format(problem=prompt[-1]["content"], attempts=numbered)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, field_validator
 
-from agentsdk import Agent, Tool, mcp_tools, open_tools, register
+from agentsdk import Agent, Message, Reward, Tool, mcp_tools, open_tools, register
 
 
 @register("tool_agent")
@@ -41,10 +41,10 @@ class ToolAgent(Agent):
         self,
         sampling_params: dict[str, Any],
         *,
-        raw_prompt: Any,
+        raw_prompt: list[Message],
         extra_info: Any = None,
         **fields: Any,
-    ) -> Any:
+    ) -> Reward:
         tools_kwargs = (extra_info or {}).get("tools_kwargs")
         async with open_tools([*self.options.tools, *self.shared], tools_kwargs) as tools:
             chat = self.chat("assistant", raw_prompt, tools=tools)

@@ -18,12 +18,13 @@ from agentsdk.common.numbers import finite_number
 from agentsdk.common.registry import Registry
 from agentsdk.common.seeds import derive_seed
 from agentsdk.engines.base import Generation
-from agentsdk.policies.policy import checked_sampling
+from agentsdk.policies.policy import SamplingValue, checked_sampling
 from agentsdk.records import Reply, Rewards
 from agentsdk.tools.tool import ToolSource
 
 if TYPE_CHECKING:
     from openai import AsyncOpenAI
+    from transformers import PreTrainedTokenizerBase
 
 AGENTS: "Registry[type[Agent]]" = Registry("agent")
 register = AGENTS.register
@@ -31,11 +32,22 @@ register = AGENTS.register
 
 @dataclass(frozen=True)
 class CallResult:
-    """The reply that a sub-agent asked for last, its chats, and what it returned."""
+    """What `Agent.call` returns.
+
+    Attributes:
+        reply: The reply that the sub-agent asked for last, or None if it asked for none.
+        chats: The chats that it opened, those of its own sub-agents included.
+        reward: What its `run` returned.
+        rewards: The same value as named components.
+
+    Example:
+        result = await self.call("single_turn_agent", raw_prompt="What is 6 times 7?")
+        print(result.reply.text, result.reward)
+    """
 
     reply: Reply | None
     chats: list[Chat]
-    reward: Any
+    reward: Reward
     rewards: Rewards
 
 
@@ -44,6 +56,12 @@ class Agent:
 
     One instance runs one rollout. `fields` are the columns of the row, with `raw_prompt` and
     `answer`. What `run` returns is the team's reward: a number, a dict of components or None.
+
+    Example:
+        class Solver(Agent):
+            async def run(self, sampling_params, *, raw_prompt, **fields):
+                reply = await self.chat("solver", raw_prompt).reply(sampling_params)
+                return await self.grade(reply)
     """
 
     run: Callable[..., Awaitable[Reward]]
@@ -58,8 +76,19 @@ class Agent:
 
     @classmethod
     @asynccontextmanager
-    async def lifespan(cls, options: Any) -> AsyncIterator[Any]:
-        """Override it to set up, give and close what all the rollouts of a worker share."""
+    async def lifespan(cls, options: Any) -> AsyncIterator[object]:
+        """Override it to open and close what all the rollouts of a worker share.
+
+        Args:
+            options: The instance of this agent's `Options`.
+
+        Example:
+            @classmethod
+            @asynccontextmanager
+            async def lifespan(cls, options):
+                async with aiohttp.ClientSession() as session:
+                    yield session  # `self.shared` in every rollout
+        """
         yield None
 
     @property
@@ -69,6 +98,7 @@ class Agent:
 
     @property
     def step(self) -> int:
+        """The training step that this rollout belongs to."""
         return self._scope.rollout.step
 
     @functools.cached_property
@@ -84,34 +114,76 @@ class Agent:
     def chat(
         self, role: str, prompt: Prompt, tools: Iterable[ToolSource] = (), train: bool = True
     ) -> Chat:
-        """Open a chat from text or messages. A judge takes `train=False`."""
+        """Open a conversation with one role.
+
+        Args:
+            role: The name of the speaker. It picks the policy, and the chats to compare with.
+            prompt: The text of a user message, or a list of messages.
+            tools: Typed functions, `Tool` objects or schemas that the policy may call.
+            train: False keeps the chat out of the loss, as for a judge.
+
+        Example:
+            chat = self.chat("solver", "What is 6 times 7?", tools=[calculator])
+        """
         if not isinstance(role, str) or not role:
             raise TypeError(f"The first argument of chat is the role's name, not {role!r:.80}")
         messages = as_messages(prompt)
         return Chat(self._scope, self._scope.new_id(role, messages), role, messages, tools, train)
 
-    async def grade(self, reply: Reply | str, **fields: Any) -> Any:
-        """The configured reward of `reply.raw`. `fields` replace the row's for this call."""
+    async def grade(self, reply: Reply | str, **fields: object) -> Reward:
+        """Run the configured reward function on a reply, and return what it gives.
+
+        Args:
+            reply: A `Reply`, or plain text.
+            **fields: Values that replace the row's for this call.
+
+        Example:
+            correct = await self.grade(reply, answer="42")
+        """
         if not isinstance(reply, Reply | str):
             raise TypeError(f"grade takes a Reply or text, not {reply!r:.80}. Is `await` missing?")
         response = reply if isinstance(reply, str) else reply.raw
         grader = self._scope.rollout.runner.grader
-        return await grader.grade(response, {**self._scope.fields, **fields})
+        reward: Reward = await grader.grade(response, {**self._scope.fields, **fields})
+        return reward
 
     def reward(self, role: str, score: Reward = NOT_GIVEN, /, **components: float | None) -> None:
-        """`Chat.reward` for every chat of a role."""
+        """Set rewards for every chat of a role. A chat's own reward of the same name wins.
+
+        Args:
+            role: The role to reward.
+            score: A number, which is the component `reward`, or a dict of components.
+            **components: Named components. None marks one as absent.
+
+        Example:
+            self.reward("critic", after - before, format=1.0)
+        """
         self._scope.by_role.setdefault(role, {}).update(given_components(score, components))
 
     def log(self, **figures: float) -> None:
-        """Record figures that are not trained on. A name logged again reports its mean."""
+        """Record figures that are not trained on, as the metrics `log/NAME`.
+
+        Args:
+            **figures: Finite numbers. A name that is logged again reports its mean.
+
+        Example:
+            self.log(won=1, moves=12)
+        """
         for name, value in figures.items():
             number = finite_number(value, f"The figure {name!r}")
             self._scope.rollout.logged.setdefault(name, []).append(number)
 
-    async def call(self, agent: "str | type[Agent]", /, **fields: Any) -> CallResult:
-        """Run another agent inside this rollout, on this row with `fields` replaced.
+    async def call(self, agent: "str | type[Agent]", /, **fields: object) -> CallResult:
+        """Run another agent inside this rollout.
 
         Its chats are siblings of this agent's, and what it returns scores them alone.
+
+        Args:
+            agent: A class, a registered name, `file.py:Name` or `module:Name`.
+            **fields: Values that replace the row's for that agent.
+
+        Example:
+            result = await self.call(Worker, raw_prompt="Add 2 and 3.")
         """
         agent_class = self._scope.rollout.runner.find_agent(agent)
         if "raw_prompt" in fields:
@@ -123,10 +195,17 @@ class Agent:
         chats = [chat for chat in scope.transcripts() if isinstance(chat, Chat)]
         return CallResult(last_asked(chats, scope), chats, returned, present(scope.returned))
 
-    def endpoint(self, role: str, *, train: bool = True, **overrides: Any) -> Endpoint:
-        """Where any library or child process can send chat completions, to be recorded as `role`.
+    def endpoint(self, role: str, *, train: bool = True, **overrides: SamplingValue) -> Endpoint:
+        """A local URL and key for any library or child process. Its requests are recorded.
 
-        The rollout's sampling settings, with `overrides`, win over those of the client.
+        Args:
+            role: The role that the recorded chats have.
+            train: False keeps them out of the loss.
+            **overrides: Sampling parameters. They and the rollout's win over the client's.
+
+        Example:
+            endpoint = self.endpoint("solver")
+            model = ChatOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
         """
         scope, key = self._scope, repr((role, train, overrides))
         if key not in scope.endpoints:
@@ -135,8 +214,18 @@ class Agent:
             scope.endpoints[key] = runner.open_endpoint(scope, role, train, sampling)
         return scope.endpoints[key]
 
-    def openai(self, role: str, *, train: bool = True, **overrides: Any) -> "AsyncOpenAI":
-        """A client of `endpoint(role)`, closed with the rollout."""
+    def openai(self, role: str, *, train: bool = True, **overrides: SamplingValue) -> "AsyncOpenAI":
+        """An OpenAI client of `endpoint(role)`, which is closed with the rollout.
+
+        Args:
+            role: The role that the recorded chats have.
+            train: False keeps them out of the loss.
+            **overrides: Sampling parameters. They and the rollout's win over the client's.
+
+        Example:
+            client = self.openai("solver")
+            answer = await client.chat.completions.create(model="policy", messages=raw_prompt)
+        """
         from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
         endpoint = self.endpoint(role, train=train, **overrides)
@@ -149,19 +238,30 @@ class Agent:
         return client
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
         """The tokenizer of the policy that plays `assistant`, for agents that build their ids."""
         return self._token_level.policy("assistant").template.tokenizer
 
     async def generate(
         self,
         token_ids: Sequence[int],
-        sampling_params: Mapping[str, Any],
+        sampling_params: Mapping[str, object],
         *,
         role: str = "assistant",
-        **overrides: Any,
+        **overrides: SamplingValue,
     ) -> Generation:
-        """Sample after ids of your own. With no room left, no tokens come back."""
+        """Sample after token ids of your own. With no room left, no tokens come back.
+
+        Args:
+            token_ids: The whole prompt.
+            sampling_params: The parameters that `run` was given.
+            role: The role whose policy samples.
+            **overrides: Sampling parameters for this call alone.
+
+        Example:
+            ids = self.tokenizer.encode("2 + 2 =")
+            generation = await self.generate(ids, sampling_params, max_tokens=4)
+        """
         sampling = checked_sampling(sampling_params, overrides)
         return await self._token_level.generate(role, list(map(int, token_ids)), sampling)
 
@@ -173,10 +273,17 @@ class Agent:
         role: str = "assistant",
         train: bool = True,
     ) -> Transcript:
-        """Record ids built with `generate`, whose logprobs and temperatures are filled in.
+        """Record ids built with `generate`. Their logprobs and temperatures are filled in.
 
-        By default every sampled token is trained, and never more than once. A mask may leave some
-        out; one that claims a token that was not sampled after those very ids is an error.
+        Args:
+            token_ids: Prompts and sampled tokens, in order.
+            loss_mask: 1 for each token to train. By default every sampled token is trained, and
+                never more than once. A 1 on a token not sampled after these ids is an error.
+            role: The role of the sample.
+            train: False keeps the sample out of the loss.
+
+        Example:
+            self.add_sample(ids + generation.token_ids).reward(1.0)
         """
         return self._token_level.add_sample(role, list(map(int, token_ids)), loss_mask, train)
 
@@ -186,5 +293,9 @@ class Agent:
 
 
 def list_agents() -> dict[str, type[Agent]]:
-    """The agents that can be named, by decorator or by entry point."""
+    """The agents that can be named, by decorator or by entry point.
+
+    Example:
+        debate = list_agents()["debate"]
+    """
     return {name: AGENTS.resolve(name) for name in AGENTS.names()}

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import cast
 
 from agentsdk.agent.scope import Scope
 from agentsdk.agent.token_log import TokenLog
@@ -10,17 +10,30 @@ from agentsdk.agent.transcript import Transcript
 from agentsdk.common.retries import with_retries
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Sampling
-from agentsdk.policies.policy import ApiPolicy, Policy, checked_sampling
+from agentsdk.policies.policy import ApiPolicy, Policy, SamplingValue, checked_sampling
 from agentsdk.policies.replies import read_reply
 from agentsdk.records import Message, Reply, Sample
 from agentsdk.tools.tool import ToolResult, ToolSource, as_tools, run_calls
 
-Prompt = str | Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[Mapping[str, object]]
 _UNLIMITED_ROOM = 2**31
 
 
 class Chat(Transcript):
-    """Opened by `Agent.chat`. A chat that never replies leaves no sample."""
+    """A conversation with one role, opened by `Agent.chat`. Its replies become a sample.
+
+    Attributes:
+        id: Identifies the chat within its rollout.
+        role: The name of the speaker.
+        train: Whether its replies are trained.
+        last_reply: The latest `Reply`, or None before the first.
+
+    Example:
+        chat = self.chat("solver", "What is 6 times 7?")
+        await chat.reply(sampling_params)
+        chat.add("user", "Are you sure?")
+        final = await chat.reply(sampling_params)
+    """
 
     def __init__(
         self,
@@ -59,25 +72,59 @@ class Chat(Transcript):
             0, self._policy.context_length - len(self._log.prompt(self._policy, self._schemas))
         )
 
-    def add(self, role: str, content: str, **extra: Any) -> None:
-        """Append a message. `extra` holds its further keys, such as `tool_call_id`."""
+    def add(self, role: str, content: str, **extra: object) -> None:
+        """Append a message. Its tokens are not trained.
+
+        Args:
+            role: The role in the chat template, such as `user` or `tool`.
+            content: The text of the message.
+            **extra: Further keys of the message, such as `tool_call_id`.
+
+        Example:
+            chat.add("user", "Check your answer.")
+        """
         self._require_idle()
         self._log.add(as_messages([{"role": role, "content": content, **extra}]))
 
     def rewrite(self, prompt: Prompt) -> None:
-        """Replace the history, as after a summary. The chat goes on in a new sample."""
+        """Replace the history, as after a summary. The chat goes on in a new sample.
+
+        Args:
+            prompt: The new history: the text of a user message, or a list of messages.
+
+        Example:
+            chat.rewrite(f"{question} Your notes so far: {summary.text}")
+        """
         self._require_idle()
         self._log.rewrite(as_messages(prompt))
 
     def fork(self, role: str | None = None, *, train: bool | None = None) -> "Chat":
-        """A branch that starts unscored, and holds the tokens so far without training on them."""
+        """A branch that starts unscored, and holds the tokens so far without training on them.
+
+        Args:
+            role: The role of the branch. By default this chat's.
+            train: Whether its replies are trained. By default as in this chat.
+
+        Example:
+            drafts = await asyncio.gather(*(chat.fork().reply(sampling_params) for _ in range(4)))
+        """
         self._require_idle()
         fork = Mark(self).fork(role or self.role, train)
         fork.last_reply = self.last_reply
         return fork
 
-    async def reply(self, sampling_params: Mapping[str, Any], **overrides: Any) -> Reply:
-        """Let the role's policy speak. With no room left, the reply is empty."""
+    async def reply(
+        self, sampling_params: Mapping[str, object], **overrides: SamplingValue
+    ) -> Reply:
+        """Let the role's policy speak. With no room left, the reply is empty.
+
+        Args:
+            sampling_params: The parameters that `run` was given.
+            **overrides: Sampling parameters for this reply alone.
+
+        Example:
+            reply = await chat.reply(sampling_params, max_tokens=64)
+        """
         self._require_idle()
         sampling = checked_sampling(sampling_params, overrides)
         self._scope.rollout.replies_asked += 1
@@ -92,7 +139,15 @@ class Chat(Transcript):
         return self.last_reply
 
     async def call_tools(self, reply: Reply) -> list[ToolResult]:
-        """Run a reply's calls side by side, and append their results in call order."""
+        """Run a reply's tool calls side by side, and append their results in call order.
+
+        Args:
+            reply: The chat's last reply.
+
+        Example:
+            while (reply := await chat.reply(sampling_params)).tool_calls:
+                await chat.call_tools(reply)
+        """
         limits = self._scope.rollout.runner.config.tools
         with self._scope.rollout.noting_faults():
             results = await run_calls(reply.tool_calls, self._tools, limits)
@@ -103,9 +158,22 @@ class Chat(Transcript):
         return results
 
     async def reply_with_tools(
-        self, sampling_params: Mapping[str, Any], *, max_turns: int = 8, **overrides: Any
+        self,
+        sampling_params: Mapping[str, object],
+        *,
+        max_turns: int = 8,
+        **overrides: SamplingValue,
     ) -> Reply:
-        """Reply and run tools by turns, until a reply calls none or is the `max_turns`-th."""
+        """Reply and run tools by turns, until a reply calls none. Returns the last reply.
+
+        Args:
+            sampling_params: The parameters that `run` was given.
+            max_turns: Maximum number of replies. The calls of the last one are not run.
+            **overrides: Sampling parameters for these replies alone.
+
+        Example:
+            reply = await chat.reply_with_tools(sampling_params, max_turns=4)
+        """
         reply = await self.reply(sampling_params, **overrides)
         for _ in range(max_turns - 1):
             if not reply.tool_calls:
@@ -201,7 +269,7 @@ def last_asked(chats: Iterable[Chat], scope: Scope) -> Reply | None:
     return next((chat.last_reply for chat in reversed(ranked) if chat.last_reply), None)
 
 
-def as_messages(prompt: Prompt) -> list[Message]:
+def as_messages(prompt: object) -> list[Message]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, Sequence) or not prompt:
@@ -220,7 +288,7 @@ def _as_message(message: object) -> Message:
     if not isinstance(content, str):
         hint = " Use reply.text." if isinstance(content, Reply) else ""
         raise TypeError(f"The content of a message must be text, not {content!r:.80}.{hint}")
-    return {**message, "content": content}
+    return cast(Message, {**message, "content": content})
 
 
 def _is_text_part(part: object) -> bool:

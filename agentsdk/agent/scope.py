@@ -26,7 +26,15 @@ _MAX_REPLIES_WITHOUT_ROOM = 100
 
 @dataclass(frozen=True)
 class Endpoint:
-    """For any OpenAI-compatible client or child process. The key dies with its rollout."""
+    """Where a client or child process sends its requests. `Agent.endpoint` returns one.
+
+    Attributes:
+        base_url: A URL on the loopback interface.
+        api_key: A key that is valid until the rollout ends.
+
+    Example:
+        env = {"OPENAI_BASE_URL": endpoint.base_url, "OPENAI_API_KEY": endpoint.api_key}
+    """
 
     base_url: str
     api_key: str = field(repr=False)

@@ -30,13 +30,33 @@ _ROWS_CHECKED = 200
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check of `diagnose`.
+
+    Attributes:
+        name: What was checked.
+        ok: Whether the check passed.
+        detail: What was found, or what is wrong.
+
+    Example:
+        problems = [finding.detail for finding in diagnose(config) if not finding.ok]
+    """
+
     name: str
     ok: bool
     detail: str
 
 
 def diagnose(config: Config | None = None) -> Iterator[Finding]:
-    """Goes on after a failure. It loads no model, starts no server and changes none."""
+    """Check the installation and a config, as `agentsdk doctor` does.
+
+    It goes on after a failure. It loads no model, starts no server and changes none.
+
+    Args:
+        config: The config to check. Without one, only versions and devices are checked.
+
+    Example:
+        assert all(finding.ok for finding in diagnose(load_config("config.toml")))
+    """
     yield _finding("versions", _versions)
     yield _finding("devices", partial(_devices, config.trainer.device if config else None))
     if config is None:

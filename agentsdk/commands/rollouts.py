@@ -29,7 +29,11 @@ Progress = Callable[[int, int], None]
 
 @dataclass(frozen=True)
 class Result:
-    """The run folder, which `read_rollouts` opens, and the metrics over all its rollouts.
+    """What `rollout` and `evaluate` return.
+
+    Attributes:
+        out: The run folder, which `read_rollouts` opens.
+        metrics: The metrics over all its rollouts.
 
     Example:
         print(evaluate("config.toml").metrics["eval/reward"])

@@ -31,6 +31,12 @@ class TrackConfig(Section):
 
 
 class Config(ModelKeys):
+    """All the settings of a run. docs/configuration.md describes every key.
+
+    Example:
+        config = Config(model="Qwen/Qwen3-0.6B", data={"train": "train.jsonl"}, steps=10)
+    """
+
     agent: str = "single_turn_agent"
     """A registered name, `file.py:Name` or `module:Name`. A row's `agent_name` wins."""
     agent_options: dict[str, Any] = {}
@@ -70,7 +76,11 @@ class Config(ModelKeys):
         return self
 
     def all_policies(self) -> dict[str, PolicyConfig]:
-        """Every policy, the default first, with what it takes from the top level filled in."""
+        """Every policy, the default first, with what it takes from the top level filled in.
+
+        Example:
+            models = {name: policy.model for name, policy in config.all_policies().items()}
+        """
         default = PolicyConfig(**{key: getattr(self, key) for key in ModelKeys.model_fields})
         policies = {DEFAULT_POLICY: default}
         for name, policy in self.policies.items():
@@ -84,6 +94,9 @@ class Config(ModelKeys):
 
         Adapters and frozen policies of one model share a base. A policy that trains all its
         weights has a base to itself. Policies behind an `api` have none.
+
+        Example:
+            backends = [open_backend(config, base) for base in config.bases()]
         """
         bases: dict[object, Base] = {}
         for name, policy in self.all_policies().items():

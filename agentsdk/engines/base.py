@@ -17,8 +17,20 @@ Scorer = Callable[[list[int], int, float], list[float]]
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """The prompt and `sampling.max_tokens` fit the context, and `sampling.stop_token_ids` holds
-    every end token: an engine adds no default of its own."""
+    """One call to an engine, which adds no default of its own.
+
+    Attributes:
+        token_ids: The prompt. With `sampling.max_tokens` it fits the context.
+        sampling: The sampling parameters. Their `stop_token_ids` hold every end token.
+        seed: Seeds this call.
+        policy: The name of the policy that samples.
+        role: The role of the chat that asks.
+        rollout_id: The rollout that asks.
+        chat_id: The chat that asks.
+
+    Example:
+        run_agent(Critique, row, lambda prompt, request: f"I am the {request.role}.")
+    """
 
     token_ids: list[int]
     sampling: Sampling
@@ -33,10 +45,16 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Generation:
-    """Sampled ids, with the end token or the stop string's tokens.
+    """What an engine sampled.
 
-    A logprob is taken after temperature and before top-k or top-p, and is NaN where unknown.
-    After `abort` the caller goes on from the tokens so far.
+    Attributes:
+        token_ids: The sampled ids, with the end token or the stop string's tokens.
+        logprobs: Taken after temperature and before top-k or top-p, and NaN where unknown.
+        finish_reason: `stop`, `length`, or `abort`, after which the caller goes on from here.
+
+    Example:
+        generation = await self.generate(ids, sampling_params)
+        text = self.tokenizer.decode(generation.token_ids)
     """
 
     token_ids: list[int]

@@ -147,9 +147,9 @@ def _read_key(variable: str, required: bool) -> str:
     return key or _NO_KEY
 
 
-def _as_sent(message: Message) -> Message:
+def _as_sent(message: Message) -> dict[str, Any]:
     """Strict endpoints refuse keys that templates take, and want arguments as JSON text."""
-    sent = {key: message[key] for key in _MESSAGE_KEYS if key in message}
+    sent: dict[str, Any] = {key: value for key, value in message.items() if key in _MESSAGE_KEYS}
     for call in message.get("tool_calls") or ():
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         text = arguments if isinstance(arguments, str) else json.dumps(arguments)

@@ -1,6 +1,6 @@
 """A policy as rollouts see it: a template, a context length and something that answers."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from agentsdk.policies.template import Template
 
 if TYPE_CHECKING:
     from agentsdk.policies.api import ApiClient
+SamplingValue = float | str | Sequence[str] | Sequence[int] | None
 
 
 @dataclass(frozen=True)

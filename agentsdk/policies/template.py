@@ -18,7 +18,7 @@ import orjson
 from agentsdk.common.log import warn_once
 from agentsdk.config import PolicyConfig
 from agentsdk.errors import ConfigError
-from agentsdk.records import Message
+from agentsdk.records import Message, MessageCall
 from agentsdk.tools.calls import read_calls
 from agentsdk.tools.prompt import calls_as_text, tools_as_text
 
@@ -26,14 +26,21 @@ Schemas = Sequence[dict[str, Any]]
 
 _RUN_MARKER = "checkpointed.json"
 _STAND_IN = "agentsdk-stand-in"
-_EXCHANGE = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _STAND_IN}]
+_EXCHANGE: list[Message] = [
+    {"role": "user", "content": "?"},
+    {"role": "assistant", "content": _STAND_IN},
+]
 # Put inside a special token that a message merely spells out; the text is encoded in pieces there.
 _CUT = "@agentsdk-cut@"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "?"}}}
 _FUNCTION = {"name": _STAND_IN, "description": "?", "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _FUNCTION}]
-_CALL = {"id": "0", "type": "function", "function": {"name": _STAND_IN, "arguments": {"a": "b"}}}
+_CALL: MessageCall = {
+    "id": "0",
+    "type": "function",
+    "function": {"name": _STAND_IN, "arguments": {"a": "b"}},
+}
 
 
 class Template:
@@ -90,7 +97,7 @@ class Template:
     def _handles_tools(self) -> bool:
         """Whether it lists tools, shows results, and writes a call in a form that can be read."""
         calling: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        result = {"role": "tool", "content": _STAND_IN, "name": "f", "tool_call_id": "0"}
+        result: Message = {"role": "tool", "content": _STAND_IN, "name": "f", "tool_call_id": "0"}
         header = self._render(_EXCHANGE, None, prompt=False).partition(_STAND_IN)[0]
         try:
             listed = _STAND_IN in self._render(_EXCHANGE[:1], _TOOLS)
@@ -120,7 +127,9 @@ class Template:
         """Render, but refuse what the template would skip in silence, as it may an unknown role."""
         shape = (kind, *((message["role"], "tool_calls" in message) for message in messages))
         if shape not in self._checked_shapes:
-            marked = [{**m, "content": f"agentsdk-{i}-mark"} for i, m in enumerate(messages)]
+            marked: list[Message] = [
+                {**m, "content": f"agentsdk-{i}-mark"} for i, m in enumerate(messages)
+            ]
             text = render(marked)
             for message in marked:
                 if message["content"] not in text and not message.get("tool_calls"):

@@ -45,7 +45,7 @@ def _class(name, cls):
         yield f"{name} is an Agent"
     if issubclass(cls, BaseException):
         yield from (f"{name} is a {base.__name__}" for base in cls.__mro__[1:-2])
-    elif not issubclass(cls, BaseModel) and name not in OPENED_BY_THE_SDK:
+    elif not issubclass(cls, BaseModel | dict) and name not in OPENED_BY_THE_SDK:
         yield from _arguments(name, cls)
     for member in {member for base in ours for member in _members(base)}:
         if not member.startswith(("_", "model_config")):

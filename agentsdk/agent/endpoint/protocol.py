@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from agentsdk.records import Message, Reply
+from agentsdk.records import Message, MessageCall, Reply
 
 # The rollout's sampling settings win over the first ones, and the others change no token.
 _OVERRULED = {"temperature", "top_p", "top_k", "seed", "max_tokens", "max_completion_tokens"}
@@ -91,7 +91,7 @@ class Completion(BaseModel):
 class Answer:
     id: str
     model: str
-    message: Message
+    message: dict[str, Any]
     finish_reason: str
     prompt_tokens: int
     completion_tokens: int
@@ -119,12 +119,12 @@ def read_request(body: bytes) -> Completion:
         raise ApiError(400, reason, "unsupported_value", str(problem["loc"][0])) from None
 
 
-def wire_message(reply: Reply, request: Completion) -> Message:
+def wire_message(reply: Reply, request: Completion) -> dict[str, Any]:
     """A reply is handed over as text if a call of it cannot be read, or none was allowed."""
     forbidden = request.tool_choice == "none" or not request.tools
     if any(call.error or forbidden for call in reply.tool_calls):
         return {"role": "assistant", "content": reply.raw}
-    message: Message = {"role": "assistant", "content": reply.text}
+    message: dict[str, Any] = {"role": "assistant", "content": reply.text}
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
@@ -140,7 +140,7 @@ def wire_message(reply: Reply, request: Completion) -> Message:
     return message
 
 
-def plain_message(wire: Message) -> Message:
+def plain_message(wire: dict[str, Any]) -> Message:
     return _Message(**wire).plain()
 
 
@@ -174,12 +174,12 @@ def _usage(answer: Answer) -> dict[str, int]:
     return counts | {"total_tokens": sum(counts.values())}
 
 
-def _plain_call(call: _Call) -> dict[str, Any]:
-    arguments = call.function.arguments
+def _plain_call(call: _Call) -> MessageCall:
+    arguments: Any = call.function.arguments
     try:
         arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         reason = f"The arguments of an earlier call of {call.function.name!r} are not JSON."
         raise ApiError(400, reason, "invalid_value", "messages") from None
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
+    name = call.function.name
+    return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -12,7 +12,14 @@ _COPIED = ("agent.py", "test_agent.py", "config.toml")
 
 
 def init(folder: str | PathLike[str]) -> None:
-    """Write an agent, its test, a config and data into `folder`. No file is overwritten."""
+    """Write an agent, its test, a config and data into `folder`. No file is overwritten.
+
+    Args:
+        folder: It is created if it does not exist.
+
+    Example:
+        init("my-team")
+    """
     texts = {name: (files(__name__) / f"{name}.txt").read_text("utf-8") for name in _COPIED}
     texts |= arithmetic_files()
     folder = Path(folder)

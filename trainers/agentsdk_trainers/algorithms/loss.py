@@ -31,9 +31,11 @@ class Tokens:
     """
 
     logprobs: Tensor
+    """Under the current weights."""
     old_logprobs: Tensor
     """Under the weights with which the step began."""
     advantages: Tensor
+    """The advantage of each token."""
     samples: Tensor
     """The number of each token's sample within the pack."""
     columns: dict[str, Tensor] = field(default_factory=dict)

@@ -18,7 +18,16 @@ class Ranks(Protocol):
 def open_backend(
     config: Config, policies: Mapping[str, PolicyConfig], *, placement: Ranks | None = None
 ) -> "Backend":
-    """The back end that `trainer.backend` names, for the policies of one base."""
+    """The back end that `trainer.backend` names, for the policies of one base.
+
+    Args:
+        config: The run's config.
+        policies: Policies that share their weights: one item of `config.bases()`.
+        placement: Starts the ranks of a back end that runs on Ray.
+
+    Example:
+        backend = open_backend(config, config.bases()[0])
+    """
     if config.trainer.backend == "local":
         from agentsdk_trainers.backends.transformers.local import LocalBackend
 

@@ -39,6 +39,7 @@ class TrainResult:
     model: Path
     """The exported default policy, or the first that was trained where the default was not."""
     out: Path
+    """The run folder."""
 
 
 def train(
