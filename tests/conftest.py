@@ -56,3 +56,19 @@ def tiny_model(tmp_path_factory):
         return str(folders[key])
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """`family("gpt-oss")` is the folder of a tiny random model of one of `families.FAMILIES`."""
+    from tests.families import save_family
+
+    folders = {}
+
+    def folder(name, **overrides):
+        key = repr((name, sorted(overrides.items())))
+        if key not in folders:
+            folders[key] = save_family(tmp_path_factory.mktemp("family"), name, **overrides)
+        return str(folders[key])
+
+    return folder

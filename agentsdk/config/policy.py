@@ -22,6 +22,8 @@ class LoraConfig(Section):
 class ModelKeys(Section):
     model: str
     """A hub name or a folder; with `api`, the name that the endpoint knows."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model, in transformers and in vLLM."""
     context_length: int | None = Field(None, ge=2)
     """Tokens a chat. By default the model's own limit."""
     chat_template: str | None = None
@@ -61,12 +63,17 @@ class Base(dict[str, PolicyConfig]):
         return next(iter(self))
 
     @property
+    def first(self) -> PolicyConfig:
+        """What it says of the model's files holds for the others too."""
+        return self[self.name]
+
+    @property
     def model(self) -> str:
-        return self[self.name].model
+        return self.first.model
 
     @property
     def engine(self) -> EngineConfig:
-        return self[self.name].engine
+        return self.first.engine
 
     @property
     def trained(self) -> list[str]:

@@ -13,7 +13,14 @@ from agentsdk.config.section import Section
 from agentsdk.config.tools import ToolsConfig
 from agentsdk.config.trainer import TrainerConfig
 
-_FOLLOW_THE_MODEL = ("model", "context_length", "chat_template", "chat_template_kwargs", "history")
+_FOLLOW_THE_MODEL = (
+    "model",
+    "trust_remote_code",
+    "context_length",
+    "chat_template",
+    "chat_template_kwargs",
+    "history",
+)
 
 
 class CheckpointConfig(Section):

@@ -1,23 +1,28 @@
-"""Write a policy as a folder that `AutoModelForCausalLM.from_pretrained` opens."""
+"""Write a policy as a folder that opens wherever its source model does."""
 
 import functools
+import itertools
+import json
+import re
 import shutil
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers.utils import CONFIG_NAME, cached_file
 
 from agentsdk.config import LoraConfig, PolicyConfig
 from agentsdk.errors import RunError
+from agentsdk.models.pretrained import load_architecture, load_tokenizer, side_files
 from agentsdk.models.shards import write_shards
+from agentsdk.models.stored import ADAPTER_PREFIX, adapter_rank, as_stored
 from agentsdk.models.weights import NamedTensors, Weights
 from agentsdk.store.files import sync
 
 
 def export_policy(weights: Weights, policy: PolicyConfig, folder: Path) -> None:
-    """Weights, config and tokenizer. `folder` is never half written, and a failure leaves it be.
+    """The source's files with these weights. A failure leaves `folder` as it was.
 
     An adapter's export holds only the adapter, and names its base.
     """
@@ -42,61 +47,71 @@ def export_policy(weights: Weights, policy: PolicyConfig, folder: Path) -> None:
 
 
 def _write(weights: Weights, policy: PolicyConfig, folder: Path) -> None:
-    dtypes = weights.send(functools.partial(_write_tensors, folder, policy.lora is not None))
+    weights.send(functools.partial(_write_weights, policy, folder))
     if not any(folder.glob("*.safetensors")):
         raise RunError(f"The trainer's nodes do not share {folder.parent} with this one.")
-    if policy.lora:
-        _write_adapter_config(policy.model, policy.lora, list(dtypes), folder)
-    else:
-        _write_config(policy.model, next(iter(dtypes.values())), folder)
-    tokenizer = AutoTokenizer.from_pretrained(policy.model)
+    skipped = {CONFIG_NAME, *(["chat_template.json"] if policy.chat_template else [])}
+    for file in side_files(policy):
+        if file.name not in skipped and not (folder / file.name).exists():
+            shutil.copyfile(file, folder / file.name)
+    tokenizer = load_tokenizer(policy)
     if policy.chat_template:
         tokenizer.chat_template = Path(policy.chat_template).read_text(encoding="utf-8-sig")
     tokenizer.save_pretrained(folder)
 
 
-def _write_tensors(folder: Path, adapter: bool, tensors: NamedTensors) -> dict[str, torch.dtype]:
-    dtypes = {}
-
-    def noted() -> NamedTensors:
-        for name, tensor in tensors:
-            dtypes[name] = tensor.dtype
-            yield name, tensor
-
+def _write_weights(policy: PolicyConfig, folder: Path, tensors: NamedTensors) -> None:
+    """Runs where the tensors are, and writes the config that describes them too."""
     try:
-        if adapter:  # peft opens no shards.
-            write_shards(noted(), folder, stem="adapter_model", shard_bytes=2**62)
+        if policy.lora:
+            _write_adapter(policy, policy.lora, dict(tensors), folder)
         else:
-            write_shards(noted(), folder)
+            _write_model(policy, tensors, folder)
     except SafetensorError as error:
         raise OSError(f"The weights cannot be written to {folder}: {error}") from error
-    return dtypes
 
 
-def _write_config(source: str, dtype: torch.dtype, folder: Path) -> None:
-    # Of a model that also takes images, only the text part was loaded. This finds its config.
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source))
+def _write_model(policy: PolicyConfig, tensors: NamedTensors, folder: Path) -> None:
+    first = next(tensors)
+    write_shards(as_stored(policy, itertools.chain([first], tensors), whole=True), folder)
+    settings = json.loads(Path(cached_file(policy.model, CONFIG_NAME)).read_bytes())
     # Under the source's bfloat16, loading would round most of a short run's training away.
-    model.config.dtype = dtype
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    found = cached_file(source, GENERATION_CONFIG_NAME, _raise_exceptions_for_missing_entries=False)
-    if found:
-        shutil.copyfile(found, folder / GENERATION_CONFIG_NAME)
+    dtype = settings["dtype"] = str(first[1].dtype).removeprefix("torch.")
+    for part in (settings, *(value for value in settings.values() if isinstance(value, dict))):
+        part |= dict.fromkeys(part.keys() & {"dtype", "torch_dtype"}, dtype)
+    (folder / CONFIG_NAME).write_text(json.dumps(settings, indent=2))
 
 
-def _write_adapter_config(source: str, lora: LoraConfig, names: list[str], folder: Path) -> None:
+def _write_adapter(
+    policy: PolicyConfig, lora: LoraConfig, tensors: dict[str, torch.Tensor], folder: Path
+) -> None:
     import peft
 
-    layers = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in names}
+    stored = dict(as_stored(policy, iter(tensors.items())))
+    write_shards(stored.items(), folder, stem="adapter_model", shard_bytes=2**62)  # as peft needs
+    source, rank, wrapper = Path(policy.model), adapter_rank(stored), _wrapper_class(policy)
     peft.LoraConfig(
-        task_type="CAUSAL_LM",
-        base_model_name_or_path=str(Path(source).resolve()) if Path(source).is_dir() else source,
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules=sorted(layers),
+        task_type=None if wrapper else "CAUSAL_LM",
+        auto_mapping=wrapper and {"base_model_class": wrapper, "parent_library": "transformers"},
+        base_model_name_or_path=str(source.resolve()) if source.is_dir() else policy.model,
+        r=rank,
+        lora_alpha=lora.alpha * rank / lora.rank,
+        target_modules=_targets([*tensors, *stored]),
     ).save_pretrained(folder)
+
+
+def _wrapper_class(policy: PolicyConfig) -> str | None:
+    """peft's auto classes would open a model that also takes images as its text part alone."""
+    wrapper = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(load_architecture(policy)), None)
+    return str(wrapper.__name__) if wrapper else None
+
+
+def _targets(names: list[str]) -> list[str]:
+    """Layers go by their names in memory and as stored, so the adapter fits a wrapper and its
+    text model alike. peft finds experts by their projections' names alone."""
+    layers = {name.removeprefix(ADAPTER_PREFIX).partition(".lora_")[0] for name in names}
+    fused = (".experts", ".experts.base_layer")
+    return sorted({re.sub(r".*\.experts\.\d+\.", "", n) for n in layers if not n.endswith(fused)})
 
 
 def _remove(folder: Path) -> None:

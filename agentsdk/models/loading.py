@@ -3,18 +3,24 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
+from transformers import PreTrainedModel
 
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Base, LoraConfig
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import Device
+from agentsdk.models.layout import layout_of
+from agentsdk.models.positions import fix_rotary_frequencies
+from agentsdk.models.pretrained import auto_class, load_architecture, reading
+from agentsdk.models.text import drop_towers, text_prefixes
 
 SCORE_OPTIONS = ("softcap", "s_aux", "position_bias")
 """Options by which a layer changes its attention scores. No attention of ours applies them."""
+_PEFT_NOISE = "Already found a `peft_config`|fan_in_fan_out|You have passed exclude_modules"
 
 
 def load_model(base: Base, device: Device, dtype: torch.dtype, seed: int) -> nn.Module:
@@ -22,10 +28,7 @@ def load_model(base: Base, device: Device, dtype: torch.dtype, seed: int) -> nn.
 
     The base is held in `dtype`. Adapters are float32, and start from their name and `seed` alone.
     """
-    try:
-        model: nn.Module = AutoModelForCausalLM.from_pretrained(base.model, dtype=dtype)
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"The model {base.model!r} cannot be loaded: {error}") from error
+    model = _pretrained(base, dtype)
     for name, policy in base.items():
         if policy.lora:
             _add_adapter(model, name, policy.lora, derive_seed(seed, "adapter", name))
@@ -36,6 +39,8 @@ def load_model(base: Base, device: Device, dtype: torch.dtype, seed: int) -> nn.
                 weight.requires_grad_(True)
                 if policy.lora:
                     weight.data = weight.data.float()
+    if base.trains_all_weights:
+        layout_of(base.first).check(named_weights(model, base.name))
     return model.to(device.type).eval()
 
 
@@ -58,9 +63,11 @@ def use_policy(model: nn.Module, policy: str | None) -> Iterator[None]:
 
 
 def named_weights(model: nn.Module, policy: str) -> dict[str, nn.Parameter]:
-    """The policy's adapter under the names that peft saves, or else the base's own weights."""
-    adapter, base = {}, {}
+    """The policy's adapter under the names that peft saves, or else the text model's weights."""
+    adapter, base, text = {}, {}, text_prefixes(model)
     for name, weight in model.named_parameters():
+        if not name.startswith(text):
+            continue
         layer, is_adapter, rest = name.partition(".lora_")
         if not is_adapter:
             base[name.replace(".base_layer.", ".")] = weight
@@ -71,20 +78,64 @@ def named_weights(model: nn.Module, policy: str) -> dict[str, nn.Parameter]:
     return adapter or base
 
 
+def _pretrained(base: Base, dtype: torch.dtype) -> nn.Module:
+    policy, architecture = base.first, load_architecture(base.first)
+    fix_rotary_frequencies(architecture, base.context_length)
+    with reading(policy):
+        model, found = auto_class(architecture).from_pretrained(
+            policy.model,
+            config=architecture,
+            dtype=dtype,
+            trust_remote_code=policy.trust_remote_code,
+            ignore_mismatched_sizes=True,  # They are refused below, by name.
+            output_loading_info=True,
+        )
+        _check_complete(model, found["missing_keys"], {key for key, *_ in found["mismatched_keys"]})
+    if model.base_model is model and hasattr(model, "model"):
+        model.base_model_prefix = "model"  # Llama 4 names a part of its wrapper here.
+    drop_towers(model)
+    return cast(nn.Module, model)
+
+
+def _check_complete(model: PreTrainedModel, missing: set[str], misshapen: set[str]) -> None:
+    """transformers fills such tensors with random numbers, and goes on."""
+    text = text_prefixes(model)
+    for names, fault in ((missing, "are not in its files"), (misshapen, "have the wrong shape")):
+        if needed := sorted(name for name in names if name.startswith(text)):
+            raise ValueError(
+                f"{len(needed)} of the tensors that its config.json calls for {fault}, "
+                f"such as {needed[0]}."
+            )
+
+
 def _adapted_layers(model: nn.Module) -> list[nn.Module]:
     if not hasattr(model, "peft_config"):
         return []
     return [module for module in model.modules() if "_active_adapter" in vars(module)]
 
 
+def _never_adapted(model: nn.Module) -> list[str]:
+    """What no text passes through, and routers that are linear layers in name only."""
+    text = text_prefixes(model)
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear)
+        and (not f"{name}.".startswith(text) or type(module).__name__.endswith("Router"))
+    ]
+
+
 def _add_adapter(model: nn.Module, name: str, lora: LoraConfig, seed: int) -> None:
     import peft
 
     settings = peft.LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets) or "all-linear"
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=list(lora.targets) or "all-linear",
+        exclude_modules=_never_adapted(model) or None,
     )
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Already found a `peft_config`|fan_in_fan_out")
+        warnings.filterwarnings("ignore", _PEFT_NOISE)
         torch.default_generator.manual_seed(seed)
         try:
             peft.inject_adapter_in_model(settings, model, adapter_name=name)

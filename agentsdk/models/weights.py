@@ -11,7 +11,7 @@ NamedTensors = Iterator[tuple[str, "torch.Tensor"]]
 
 
 class Weights(Protocol):
-    """A policy's weights as whole tensors under their Hugging Face names, one at a time.
+    """A policy's weights as whole tensors under their names in transformers, one at a time.
 
     Tied tensors come once. An adapter policy gives only its adapter, under the names that peft
     saves: `base_model.model.<layer>.lora_A.weight`.

@@ -11,10 +11,13 @@ from agentsdk.common.seeds import derive_seed
 from agentsdk.config import PolicyConfig, Sampling
 from agentsdk.engines.base import Generation, Generator, Request
 from agentsdk.errors import ConfigError, EngineError, did_you_mean
+from agentsdk.models.pretrained import load_architecture
 from agentsdk.policies.template import Template
 
 if TYPE_CHECKING:
-    from agentsdk.policies.api import ApiClient
+    from agentsdk.models.pretrained import load_architecture
+from agentsdk.policies.api import ApiClient
+
 SamplingValue = float | str | Sequence[str] | Sequence[int] | None
 
 
@@ -107,9 +110,7 @@ def checked_sampling(params: Mapping[str, Any], overrides: Mapping[str, Any]) ->
 def context_length(policy: PolicyConfig) -> int:
     if policy.context_length:
         return policy.context_length
-    from transformers import AutoConfig
-
-    model = AutoConfig.from_pretrained(policy.model).get_text_config()
+    model = load_architecture(policy).get_text_config()
     limit: int | None = getattr(model, "max_position_embeddings", None)
     if not limit:
         raise ConfigError(f"{policy.model} states no context length. Set context_length.")

@@ -18,6 +18,7 @@ import orjson
 from agentsdk.common.log import warn_once
 from agentsdk.config import PolicyConfig
 from agentsdk.errors import ConfigError
+from agentsdk.models.pretrained import load_tokenizer
 from agentsdk.records import Message, MessageCall
 from agentsdk.tools.calls import read_calls
 from agentsdk.tools.prompt import calls_as_text, tools_as_text
@@ -184,7 +185,7 @@ def load_template(policy: PolicyConfig, started: datetime, tokenizer: Any = None
     """The template of a policy's model, or that policy's settings on the given tokenizer."""
     end_ids: list[int] = []
     if tokenizer is None:
-        tokenizer, end_ids = _load_tokenizer(policy.model)
+        tokenizer, end_ids = _load_tokenizer(policy)
     if policy.chat_template:
         if not Path(policy.chat_template).is_file():
             raise ConfigError(f"chat_template: there is no file {policy.chat_template}.")
@@ -197,16 +198,13 @@ def load_template(policy: PolicyConfig, started: datetime, tokenizer: Any = None
     return Template(tokenizer, started=started, switches=switches, end_ids=end_ids)
 
 
-def _load_tokenizer(model: str) -> tuple[Any, list[int]]:
-    from transformers import AutoTokenizer, GenerationConfig
+def _load_tokenizer(policy: PolicyConfig) -> tuple[Any, list[int]]:
+    from transformers import GenerationConfig
     from transformers.utils import cached_file
 
+    model = policy.model
     _refuse_run_folder(Path(model))
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model)
-    except (OSError, ValueError) as error:
-        reason = str(error).strip().splitlines()[0]
-        raise ConfigError(f"Cannot load the tokenizer of {model!r}: {reason}") from error
+    tokenizer = load_tokenizer(policy)
     file = cached_file(model, "generation_config.json", _raise_exceptions_for_missing_entries=False)
     ends = GenerationConfig.from_pretrained(model).eos_token_id if file else None
     return tokenizer, [ends] if isinstance(ends, int) else list(ends or ())

@@ -10,7 +10,6 @@ from typing import Any, Self, TypeVar
 import anyio
 import numpy as np
 from torch import nn
-from transformers import AutoTokenizer
 
 from agentsdk.common.threads import in_model_thread, in_thread
 from agentsdk.config import Base, Config, Sampling
@@ -22,6 +21,7 @@ from agentsdk.engines.embedded.weights import copy_weights
 from agentsdk.errors import EngineError, RunError
 from agentsdk.models.devices import find_device
 from agentsdk.models.loading import load_model, named_weights
+from agentsdk.models.pretrained import load_tokenizer
 
 T = TypeVar("T")
 
@@ -221,4 +221,4 @@ class EmbeddedEngine(Engine):
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
-        return AutoTokenizer.from_pretrained(self._base.model, clean_up_tokenization_spaces=False)
+        return load_tokenizer(self._base.first, clean_up_tokenization_spaces=False)

@@ -24,6 +24,7 @@ from agentsdk.engines.vllm.requirements import check_context, check_trainable
 from agentsdk.engines.vllm.server import ModelCard, ServerError
 from agentsdk.engines.vllm.updates import Updates
 from agentsdk.errors import EngineError, RunError
+from agentsdk.models.pretrained import load_architecture, load_tokenizer
 
 _OPEN_FILES = 1 << 16
 _FAREWELL_SECONDS = 2
@@ -59,7 +60,8 @@ class VllmEngine(Engine):
             self._pool = Pool(members, self._refresh)
             self._updates = Updates(self._config, self._base, self._pool)
             stack.push_async_callback(self._close)
-            self._vocabulary = await in_thread(_vocabulary_size, self._model)
+            architecture = await in_thread(load_architecture, self._base.first)
+            self._vocabulary = architecture.get_text_config().vocab_size
             await self._wait_for_start()
             await self._pool.start()
             self._stack = stack.pop_all()
@@ -89,12 +91,14 @@ class VllmEngine(Engine):
         return all(mode.suits(sampling) for mode in self._modes.values())
 
     async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
+        from agentsdk.models.stored import StoredWeights
+
         check_trainable(self._config, self._base, self._pool.up)
-        await self._updates.publish(policy, weights, version)
+        await self._updates.publish(policy, StoredWeights(weights, self._base[policy]), version)
 
     async def verify(self, policy: str, score: Scorer) -> None:
         check_trainable(self._config, self._base, self._pool.up)
-        tokenizer = await in_thread(probes.load_tokenizer, self._model)
+        tokenizer = await in_thread(load_tokenizer, self._base.first)
         tempered = Sampling(temperature=self._config.sampling.temperature or 1)
         temperature = tempered.temperature if self.gives_logprobs(tempered) else 1.0
         for member in self._pool.up:
@@ -210,9 +214,3 @@ def _allow_many_sockets() -> None:
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:
         resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-
-
-def _vocabulary_size(model: str) -> int:
-    from transformers import AutoConfig
-
-    return int(AutoConfig.from_pretrained(model).get_text_config().vocab_size)

@@ -16,6 +16,7 @@ from typing import Protocol
 from agentsdk.config import Base, Config, EngineConfig
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import Device, find_device, listen
+from agentsdk.models.pretrained import stored_rank
 
 LOOPBACK = "127.0.0.1"
 EXTENSION = "agentsdk_worker.Extension"
@@ -136,9 +137,11 @@ def serve_command(config: Config, base: Base, device: Device) -> list[str]:
         *("--worker-extension-cls", EXTENSION),
         "--disable-uvicorn-access-log",
     ]
+    if base.first.trust_remote_code:
+        arguments.append("--trust-remote-code")
     if base.context_length:
         arguments += ["--max-model-len", str(base.context_length)]
-    if ranks := [policy.lora.rank for policy in base.values() if policy.lora]:
+    if ranks := [stored_rank(policy, policy.lora) for policy in base.values() if policy.lora]:
         rank = next((rank for rank in _ADAPTER_RANKS if rank >= max(ranks)), max(ranks))
         arguments += ["--enable-lora", "--max-loras", str(len(ranks)), "--max-lora-rank", str(rank)]
     if device.accelerator and engine.share_devices:

@@ -74,12 +74,6 @@ def tolerance(trainer: TrainerConfig, worker: WorkerState) -> float:
     return _TOLERANCE if precise and worker.dtype == "float32" else _HALF_TOLERANCE
 
 
-def load_tokenizer(model: str) -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(model)
-
-
 async def check_tokenizer(server: Server, tokenizer: Any) -> None:
     request = {"model": server.card.id, "prompt": _TEXT, "add_special_tokens": False}
     theirs = (await server.ask("/tokenize", _Tokens, request)).tokens

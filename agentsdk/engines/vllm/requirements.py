@@ -9,6 +9,7 @@ from agentsdk.engines.vllm.launch import EXTENSION, EXTENSION_FOLDER
 from agentsdk.engines.vllm.server import Server
 from agentsdk.errors import ConfigError, EngineError
 from agentsdk.models.devices import HOST
+from agentsdk.models.pretrained import load_tokenizer
 
 _PROBE_SECONDS = 60
 
@@ -19,7 +20,7 @@ async def describe_server(config: Config, base: Base, url: str) -> str:
     try:
         await server.identify()
         check_context(base, server)
-        tokenizer = probes.load_tokenizer(base.model)
+        tokenizer = load_tokenizer(base.first)
         await probes.check_tokenizer(server, tokenizer)
         async with asyncio.timeout(_PROBE_SECONDS):
             suits = (await probes.measure_mode(server)).suits(config.sampling)

@@ -13,6 +13,7 @@ from agentsdk.engines.vllm.extension.agentsdk_worker import Channel, block_of, c
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import find_device
 from agentsdk.models.shards import BUCKET_BYTES, in_buckets, write_shards
+from agentsdk.models.stored import adapter_rank
 from agentsdk.store.files import writing
 
 _channels: dict[str, tuple[str, Channel]] = {}
@@ -46,9 +47,9 @@ class WriteAdapter:
     lora: LoraConfig
 
     def __call__(self, tensors: NamedTensors) -> Sent:
-        rank, scale = self.lora.rank, self.lora.alpha / self.lora.rank
+        scale = self.lora.alpha / self.lora.rank
         scaled = {name: t.detach() * (scale if ".lora_B." in name else 1) for name, t in tensors}
-        targets = sorted({name.split(".")[-3] for name in scaled})
+        rank, targets = adapter_rank(scaled), sorted({name.split(".")[-3] for name in scaled})
         settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
         checksums: Counter[str] = Counter()
         cast = _cast_and_sum(iter(scaled.items()), self.dtype, checksums)

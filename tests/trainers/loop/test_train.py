@@ -123,7 +123,7 @@ class Watched(ScriptedEngine):
 
 def test_an_engine_is_checked_first_and_gets_its_weights_awake(model, tmp_path, use_engine):
     for steps, calls in (
-        (1, ["verify", "sleep", "wake", 1]),
+        (1, ["verify", 0, "verify", "sleep", "wake", 1]),
         (2, [1, "verify", "sleep", "wake", 2]),
     ):
         holds = AutoModelForCausalLM.from_pretrained(model if steps == 1 else tmp_path / "model")

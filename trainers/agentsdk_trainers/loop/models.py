@@ -9,7 +9,7 @@ from agentsdk.common.log import warn_once
 from agentsdk.common.threads import in_thread
 from agentsdk.config import DEFAULT_POLICY, Base, Config
 from agentsdk.engines import open_engine
-from agentsdk.engines.base import Engine
+from agentsdk.engines.base import Engine, Generator, WeightControl
 from agentsdk.engines.vllm import VllmEngine, uses_vllm
 from agentsdk.models.devices import find_device
 from agentsdk.models.export import export_policy
@@ -33,11 +33,12 @@ class Models:
     """Holds them between `async with` and its end."""
 
     def __init__(self, config: Config, placement: "Placement | None") -> None:
-        self.engines: dict[str, Engine] = {}
+        self.engines: dict[str, Generator] = {}
         self.trainers: dict[str, Trainer] = {}
         self._config = config
         self._placement = placement
         self._backends: dict[str, Backend] = {}  # by the least name of the base's trained policies
+        self._controls: dict[str, WeightControl] = {}
         self._published: dict[str, int] = {}
 
     async def __aenter__(self) -> Self:
@@ -46,6 +47,7 @@ class Models:
                 backend = await self._open_backend(base, stack)
                 engine = await stack.enter_async_context(self._engine(base, backend))
                 self.engines |= dict.fromkeys(base, engine)
+                self._controls |= dict.fromkeys(base, engine)
             self._opened = stack.pop_all()
         return self
 
@@ -57,9 +59,13 @@ class Models:
         return {name: trainer.version for name, trainer in self.trainers.items()}
 
     async def verify(self) -> None:
-        """See that each engine holds its trainer's model."""
+        """See that each engine holds its trainer's model, and can take weights from it."""
         for name, trainer in self.trainers.items():
-            await self.engines[name].verify(name, scorer(trainer))
+            if name not in self._published:
+                # Before it is overwritten: a server that holds another model is left as it is.
+                await self._controls[name].verify(name, scorer(trainer))
+                await self._send(name)
+            await self._controls[name].verify(name, scorer(trainer))
             check_sampling(self._config, name, self.engines[name])
 
     @asynccontextmanager
@@ -67,7 +73,7 @@ class Models:
         """Lend the engines' devices to the trainers, unless sampling goes on during training."""
         async with AsyncExitStack() as stack:
             if not self._config.rollout.max_staleness:
-                for engine in dict.fromkeys(self.engines.values()):
+                for engine in dict.fromkeys(self._controls.values()):
                     await stack.enter_async_context(engine.asleep())
             yield
 
@@ -98,9 +104,7 @@ class Models:
         """Give the engines the weights that have changed."""
         for name, trainer in self.trainers.items():
             if trainer.version != self._published.get(name, 0):
-                weights = trainer.backend.weights(name)
-                await self.engines[name].update_weights(name, weights, trainer.version)
-                self._published[name] = trainer.version
+                await self._send(name)
 
     def save(self, folder: Path) -> None:
         for name, backend in self._backends.items():
@@ -122,6 +126,11 @@ class Models:
                 export_policy(trainer.backend.weights(name), policy, folder)
             folders.append(folder)
         return folders
+
+    async def _send(self, name: str) -> None:
+        backend, version = self.trainers[name].backend, self.trainers[name].version
+        await self._controls[name].update_weights(name, backend.weights(name), version)
+        self._published[name] = version
 
     async def _open_backend(self, base: Base, stack: AsyncExitStack) -> Backend | None:
         if not base.trained:

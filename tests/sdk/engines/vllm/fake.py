@@ -21,7 +21,7 @@ from agentsdk.engines.vllm import VllmEngine
 from agentsdk.engines.vllm.extension.agentsdk_worker import Channel, checksum
 
 VOCABULARY = 200
-SHIFT = "model.layers.0.shift"
+SHIFT = "model.layers.0.input_layernorm.weight"
 FAULTS = ("cut", "slow", "503", "429", "html", "no choices", "bad ids", "other prompt", "abort")
 
 

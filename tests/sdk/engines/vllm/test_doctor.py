@@ -4,7 +4,7 @@ from anyio.to_thread import run_sync
 
 from agentsdk import Config
 from agentsdk.commands.doctor import diagnose
-from agentsdk.engines.vllm.probes import load_tokenizer
+from agentsdk.models.pretrained import load_tokenizer
 from tests.sdk.engines.vllm.fake import FakeVllm, serving
 
 pytestmark = pytest.mark.anyio
@@ -49,7 +49,7 @@ def test_every_misfit_is_reported_at_once(configure):
 async def test_each_server_is_examined_and_none_is_changed(configure):
     async with serving(FakeVllm(), FakeVllm(mode="raw", extension=False), FakeVllm()) as servers:
         config = configure(servers, data=ROWS, sampling={"temperature": 0.5})
-        servers[0].tokenize = servers[1].tokenize = load_tokenizer(config.model).encode
+        servers[0].tokenize = servers[1].tokenize = load_tokenizer(config).encode
         servers[2].tokenize = lambda text: [1]
         *_, full, plain, other = await run_sync(list, diagnose(config))
     assert full.ok and "logprobs suit" in full.detail and "can be trained on" in full.detail

@@ -10,9 +10,9 @@ from agentsdk.common.limits import SERVER_REPLY
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Request
 from agentsdk.engines.vllm.engine import _may_serve
-from agentsdk.engines.vllm.probes import load_tokenizer
 from agentsdk.engines.vllm.server import ModelCard
 from agentsdk.errors import ConfigError, EngineError, RunError
+from agentsdk.models.pretrained import load_tokenizer
 from agentsdk.runner.runner import Draw, Runner
 from tests.sdk.engines.vllm.fake import FAULTS, FakeVllm, engine_for, next_token, serving, until
 
@@ -171,7 +171,7 @@ async def test_the_probe_names_the_likely_cause(configure, offset, logprob, mess
         await engine.verify("default", lambda ids, start, _: [logprob] * (len(ids) - start))
 
     async with serving(FakeVllm()) as servers, engine_for(config := configure(servers)) as engine:
-        encode = load_tokenizer(config.model).encode
+        encode = load_tokenizer(config).encode
         servers[0].tokenize = lambda text: [token + offset for token in encode(text)]
         if message is None:
             await verify()

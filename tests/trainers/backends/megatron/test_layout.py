@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
+from agentsdk.config import PolicyConfig
 from agentsdk.errors import ConfigError
 from agentsdk_trainers.backends.megatron.layout import Layout
 from agentsdk_trainers.backends.megatron.transfer import read_pretrained
@@ -41,7 +42,7 @@ def test_any_flat_range_of_a_parameter_is_read_right(tiny_model, data):
     start = data.draw(st.integers(0, expected.numel() - 1))
     flat = torch.zeros(data.draw(st.integers(1, expected.numel() - start)))
 
-    read_pretrained(layout.pieces(name, expected.shape, flat, start), folder)
+    read_pretrained(layout.pieces(name, expected.shape, flat, start), PolicyConfig(model=folder))
 
     assert torch.equal(flat, expected.flatten()[start : start + len(flat)])
 
@@ -62,4 +63,4 @@ def test_files_that_do_not_fit_the_config_are_refused(tiny_model, tmp_path, stor
     pieces = second_rank(folder)[0].pieces("decoder.final_layernorm.weight", norm.shape, norm, 0)
 
     with pytest.raises(ConfigError, match=message):
-        read_pretrained(pieces, str(tmp_path))
+        read_pretrained(pieces, PolicyConfig(model=str(tmp_path)))

@@ -13,11 +13,11 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from torch import Tensor, nn
-from transformers import AutoConfig
 
 from agentsdk.config import Base, Config
 from agentsdk.engines.base import Weights
 from agentsdk.models.devices import HOST, find_device
+from agentsdk.models.pretrained import load_architecture
 from agentsdk_trainers.backends.base import Loss, Scores
 from agentsdk_trainers.backends.megatron import transfer
 from agentsdk_trainers.backends.megatron.layout import Piece
@@ -46,7 +46,7 @@ class MegatronBackend:
         self._model = self._build()
         self._optimizer = ShardedAdamW(self._model, config.optim)
         # Into the float32 weights, which would otherwise start from their bfloat16 rounding.
-        transfer.read_pretrained(self._optimizer.pieces(), self._base.model)
+        transfer.read_pretrained(self._optimizer.pieces(), self._base.first)
         self._optimizer.update_model()
 
     @torch.no_grad()
@@ -111,13 +111,12 @@ class MegatronBackend:
         initialize_rng_tracker(inference_rng_tracker=True)
 
     def _build(self) -> TreeModel:
-        architecture = AutoConfig.from_pretrained(self._base.model)
-        return TreeModel(architecture, self._trainer, self._device)
+        return TreeModel(load_architecture(self._base.first), self._trainer, self._device)
 
     @functools.cached_property
     def _reference(self) -> TreeModel:
         model = self._build()
-        transfer.read_pretrained(model.pieces(), self._base.model)
+        transfer.read_pretrained(model.pieces(), self._base.first)
         return model
 
     def _state(self, copies: bool) -> Iterator[Piece]:

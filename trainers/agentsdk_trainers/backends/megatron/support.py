@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from transformers import AutoConfig
-
 from agentsdk.config import Base, Config
 from agentsdk.config.trainer import TrainerConfig
 from agentsdk.errors import ConfigError
+from agentsdk.models.pretrained import load_architecture
 
 _FAMILIES = ("llama", "qwen2", "qwen3")
 # The other kinds change their frequencies with the length of the input.
@@ -22,10 +21,7 @@ def check_supported(config: Config, base: Base) -> None:
                 f"The policy {name!r} has `lora`, and the Megatron back end trains no adapters. "
                 'Use trainer.backend = "fsdp".'
             )
-        try:
-            architecture = AutoConfig.from_pretrained(policy.model)
-        except (OSError, ValueError) as error:
-            raise ConfigError(f"The model {policy.model!r} cannot be loaded: {error}") from error
+        architecture = load_architecture(policy)
         if obstacle := next(_obstacles(architecture), None):
             raise ConfigError(
                 f"The Megatron back end cannot train {policy.model}: {obstacle}. "

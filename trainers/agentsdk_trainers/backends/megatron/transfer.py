@@ -1,16 +1,12 @@
 """Pieces in from a model's safetensors, out as whole tensors, and to and from a checkpoint."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner, DefaultSavePlanner
 from torch.distributed.checkpoint.metadata import (
@@ -28,35 +24,21 @@ from torch.distributed.checkpoint.planner import (
 )
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
+from agentsdk.config import PolicyConfig
 from agentsdk.engines.base import NamedTensors
-from agentsdk.errors import ConfigError
 from agentsdk.models.devices import Device
+from agentsdk.models.pretrained import reading, stored_tensors
 from agentsdk.models.saving import load_tensors, save_tensors
 from agentsdk_trainers.backends.megatron.layout import Piece
 
 
-def read_pretrained(pieces: Iterable[Piece], model: str) -> None:
+def read_pretrained(pieces: Iterable[Piece], policy: PolicyConfig) -> None:
     """Fill the pieces from the model's files, reading nothing else."""
-    try:
-        with ExitStack() as stack:
-            files = [stack.enter_context(safe_open(path, "pt")) for path in _weight_files(model)]
-            stored = {name: file.get_slice(name) for file in files for name in file.keys()}  # noqa: SIM118
-            for piece in pieces:
-                found = stored[piece.name].get_shape() if piece.name in stored else None
-                _check_shape(piece, found)
-                piece.values.copy_(stored[piece.name][piece.slices])
-    except (OSError, ValueError, SafetensorError) as error:
-        raise ConfigError(f"The model {model!r} cannot be loaded: {error}") from error
-
-
-def _weight_files(model: str) -> list[Path]:
-    folder = Path(model)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(model, allow_patterns="model*.safetensors*"))
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists() or not index.exists():
-        return [single]
-    return [folder / name for name in set(json.loads(index.read_text())["weight_map"].values())]
+    stored = stored_tensors(policy)
+    with reading(policy):
+        for piece in pieces:
+            _check_shape(piece, stored[piece.name].shape if piece.name in stored else None)
+            piece.values.copy_(stored[piece.name][piece.slices])
 
 
 def _check_shape(piece: Piece, found: Iterable[int] | None) -> None:

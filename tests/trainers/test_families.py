@@ -1,0 +1,93 @@
+"""Each model family trains through `train`, and transformers and peft read what it exports."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from agentsdk import read_rollouts
+from agentsdk_trainers import train
+from tests.families import FAMILIES, every_family
+from tests.trainers.loop.toy import toy_config
+
+NOT_TEXT = ("visual.", "vision", "multi_modal_projector.")
+
+
+def spelling(response, **fields):
+    """A reward that differs between any two replies, so that every step has a signal."""
+    return sum(response.encode()) % 97 / 97
+
+
+def trained(source, out, **keys):
+    """The export after two steps, and what the trained model then sampled."""
+    config = toy_config(
+        source,
+        out,
+        steps=2,
+        reward=f"{__file__}:spelling",
+        data={"eval": [{"prompt": "row 9"}]},
+        eval={"sampling": {"temperature": 1.0}},
+        rollout={"prompts": 1},
+        sampling={"max_tokens": 6},
+        engine={"deterministic": False},
+        **keys,
+    )
+    result = train(config)
+    steps = [line for line in result.metrics if line["step"]]
+    assert [line["rollout/logprob_gap"] < 1e-4 for line in steps] == [True, True]
+    *_, last = read_rollouts(out, evaluation=True)
+    assert set(last.samples[0].versions) == {2}
+    return result.model, last.samples[0]
+
+
+@torch.no_grad()
+def logprobs(model, sample):
+    ids, start = torch.tensor([sample.token_ids]), sample.turns[0].start
+    scores = model(input_ids=ids).logits[0, start - 1 : -1].log_softmax(-1)
+    return scores.gather(1, ids[0, start:, None])[:, 0].tolist()
+
+
+def auto_classes(name):
+    """Those that open the source, the one that gives its own class first."""
+    text_only = [] if name in ("Mistral 3", "Qwen3-VL") else [AutoModelForCausalLM]
+    return [AutoModelForImageTextToText, *text_only] if FAMILIES[name].wrapper else text_only
+
+
+@every_family("Qwen3.5", "DeepSeek-V3")
+def test_an_export_is_its_source_with_the_trained_weights(family, tmp_path, name):
+    source = Path(family(name))
+    export, sample = trained(source, tmp_path, optim={"lr": 1e-7})
+
+    before, after = (load_file(folder / "model.safetensors") for folder in (source, export))
+    torch.testing.assert_close(after, before, atol=1e-6, rtol=0)
+    changed = {key for key in before if not torch.equal(before[key], after[key])}
+    text = {key for key in before if not any(part in key for part in NOT_TEXT)}
+    assert (
+        {key for key in text if key.endswith(("o_proj.weight", "tokens.weight"))} <= changed <= text
+    )
+    assert {file.name for file in export.iterdir()} == {file.name for file in source.iterdir()}
+    configs = [json.loads((folder / "config.json").read_text()) for folder in (source, export)]
+    assert configs[0] == configs[1]
+    expected = logprobs(auto_classes(name)[0].from_pretrained(source), sample)
+    assert sample.logprobs == pytest.approx(expected, abs=1e-3)
+    for auto in auto_classes(name):
+        assert logprobs(auto.from_pretrained(export), sample) == pytest.approx(expected, abs=1e-3)
+
+
+@every_family("Gemma 3", "Qwen3-MoE")
+def test_an_adapter_opens_on_the_base_that_it_names(family, tmp_path, name):
+    source, own_class = family(name), auto_classes(name)[0]
+    export, sample = trained(source, tmp_path, lora={"rank": 4}, optim={"lr": 1e-2})
+
+    expected = pytest.approx(sample.logprobs, abs=1e-4)
+    base = own_class.from_pretrained(source)
+    assert logprobs(base, sample) != pytest.approx(sample.logprobs, abs=1e-2)
+    assert logprobs(peft.PeftModel.from_pretrained(base, export), sample) == expected
+    assert logprobs(peft.AutoPeftModelForCausalLM.from_pretrained(export), sample) == expected
+    for auto in auto_classes(name):
+        assert logprobs(auto.from_pretrained(export), sample) == expected
+    assert (export / "preprocessor_config.json").exists() == bool(FAMILIES[name].processor)
