@@ -1,1 +1,1 @@
-"""An OpenAI-compatible endpoint that the policy answers and the rollout records."""
+"""An HTTP endpoint, in OpenAI's and Anthropic's protocols, that a policy answers."""

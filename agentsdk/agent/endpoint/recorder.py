@@ -8,18 +8,14 @@ import asyncio
 import hashlib
 import json
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from agentsdk.agent.chat import Chat, Mark
-from agentsdk.agent.endpoint.protocol import (
-    Answer,
-    ApiError,
-    Completion,
-    plain_message,
-    wire_message,
-)
+from agentsdk.agent.endpoint.exchange import Answer, ApiError, Question, message_call
+from agentsdk.agent.endpoint.responses import Stored
 from agentsdk.agent.scope import Scope
+from agentsdk.common.seeds import derive_seed
 from agentsdk.records import Message
 from agentsdk.tools.tool import Tool
 
@@ -32,16 +28,22 @@ class _Attempt:
 
 class Recorder:
     def __init__(self, scope: Scope, role: str, train: bool, sampling: dict[str, Any]) -> None:
+        self.model = scope.rollout.runner.policy_for(role).name
+        self.stored: Stored = {}
         self._scope, self._role, self._train, self._sampling = scope, role, train, sampling
         self._exchanges: dict[bytes, list[Mark]] = defaultdict(list)
         self._attempts: dict[bytes, list[_Attempt]] = defaultdict(list)
 
-    async def answer(self, request: Completion, is_retry: bool) -> Answer:
+    @property
+    def was_asked(self) -> bool:
+        return bool(self._attempts)
+
+    async def answer(self, question: Question, is_retry: bool) -> Answer:
         """The same request again is a new sample, unless it is a retry or the last was given up."""
-        earlier = self._attempts[_digest(b"", request.model_dump())]
+        earlier = self._attempts[_digest(b"", repr(question))]
         reusable = [a for a in earlier if a.abandoned] or (earlier if is_retry else [])
         if not reusable:
-            earlier.append(_Attempt(asyncio.create_task(self._answer(request))))
+            earlier.append(_Attempt(asyncio.create_task(self._answer(question))))
         attempt = (reusable or earlier)[-1]
         attempt.abandoned = False
         try:
@@ -57,50 +59,42 @@ class Recorder:
             for attempt in attempts:
                 attempt.task.cancel()
 
-    async def _answer(self, request: Completion) -> Answer:
-        messages = [message.plain() for message in request.messages]
-        tools = _declared_tools(request)
+    async def _answer(self, question: Question) -> Answer:
+        tools = [
+            Tool(tool.name, tool.description or "", tool.parameters or {}, _client_runs_it)
+            for tool in question.tools
+        ]
         histories = [_digest(b"", [tool.schema for tool in tools])]
-        for message in messages:
+        for message in question.messages:
             histories.append(_digest(histories[-1], _essence(message)))
-        chat = self._chat_for(messages, tools, histories)
-        stop = [request.stop] if isinstance(request.stop, str) else request.stop
-        reply = await chat.reply(self._sampling, stop=[*self._sampling["stop"], *stop])
+        chat = self._chat_for(question, tools, histories)
+        stop = [*self._sampling["stop"], *question.stop]
+        reply = await chat.reply(self._sampling, stop=stop)
         if reply.finish_reason == "context":
-            reason = "The messages leave no room for a reply in the model's context length."
+            reason = "The prompt is too long: it leaves no room for a reply in the context length."
             raise ApiError(400, reason, "context_length_exceeded", "messages")
-        wire = wire_message(reply, request)
-        mark = Mark(chat)
-        self._exchanges[_digest(histories[-1], _essence(plain_message(wire)))].append(mark)
-        sample = mark.sample
-        start = sample.turns[-1].start if sample.turns else 0
-        return Answer(
-            id=f"chatcmpl-{chat.id}-{len(messages) + 1}",
-            model=sample.policy,
-            message=wire,
-            finish_reason="tool_calls" if "tool_calls" in wire else reply.finish_reason,
-            prompt_tokens=start,
-            completion_tokens=len(sample.token_ids) - start,
-        )
+        answer_id = f"{derive_seed(self._scope.rollout.rollout_id, chat.id, len(histories)):x}"
+        answer, mark = Answer.of(reply, question, answer_id, self.model), Mark(chat)
+        calls = [message_call(call.id, call.name, call.arguments) for call in answer.calls]
+        echo: Message = {"role": "assistant", "content": answer.text, "tool_calls": calls}
+        self._exchanges[_digest(histories[-1], _essence(echo))].append(mark)
+        start = mark.sample.turns[-1].start if mark.sample.turns else 0
+        written = len(mark.sample.token_ids) - start
+        return replace(answer, prompt_tokens=start, completion_tokens=written)
 
-    def _chat_for(self, messages: list[Message], tools: list[Tool], histories: list[bytes]) -> Chat:
+    def _chat_for(self, question: Question, tools: list[Tool], histories: list[bytes]) -> Chat:
         """The chat of the longest known history, or a fork of it where that has moved on."""
+        messages = question.messages
         for known in range(len(messages), 0, -1):
             if marks := self._exchanges.get(histories[known]):
                 waiting = (mark.chat for mark in marks if mark.is_current)
                 chat = next(waiting, None) or marks[0].fork(self._role)
-                for message in messages[known:]:
+                for message in question.instructed(messages[known:], chat.messages):
                     chat.add(**message)
                 return chat
         chat_id = self._scope.new_id(self._role, histories[-1].hex())
+        messages = question.instructed(messages, [])
         return Chat(self._scope, chat_id, self._role, messages, tools, self._train)
-
-
-def _declared_tools(request: Completion) -> list[Tool]:
-    functions = [tool.function for tool in request.tools if request.tool_choice != "none"]
-    return [
-        Tool(f.name, f.description or "", f.parameters or {}, _client_runs_it) for f in functions
-    ]
 
 
 async def _client_runs_it(arguments: dict[str, Any]) -> None:
@@ -109,9 +103,10 @@ async def _client_runs_it(arguments: dict[str, Any]) -> None:
 
 def _essence(message: Message) -> list[Any]:
     """What survives a client's round trip: not call ids, thinking, key order or outer spaces."""
+    role, text = message["role"], message["content"]
     calls = [call["function"] for call in message.get("tool_calls", ())]
-    text = message["content"]
-    return [message["role"], text.strip() if message["role"] == "assistant" else text, calls]
+    speaker = [message["name"]] if role == "user" and "name" in message else []
+    return [role, text.strip() if role == "assistant" else text, calls, *speaker]
 
 
 def _digest(before: bytes, value: Any) -> bytes:

@@ -6,30 +6,36 @@ import socket
 
 from aiohttp import web
 
-from agentsdk.agent.endpoint import protocol
-from agentsdk.agent.endpoint.protocol import ApiError
+from agentsdk.agent.endpoint.exchange import ApiError
 from agentsdk.agent.endpoint.recorder import Recorder
-from agentsdk.agent.scope import Endpoint, Scope
+from agentsdk.agent.endpoint.routes import application
+from agentsdk.agent.scope import Endpoint, LiveRollout, Scope
 from agentsdk.common.limits import ROW
 from agentsdk.config import Sampling
-from agentsdk.errors import AgentSDKError, ConfigError
+
+_NO_REQUEST = (
+    "A rollout opened an endpoint but sent it no request, so nothing of it can be trained. "
+    "Turn off the client's cache (in DSPy, cache=False), and check its address and key."
+)
 
 
 class EndpointServer:
     def __init__(self) -> None:
         self._recorders: dict[str, Recorder] = {}
+        self._keys: dict[int, list[str]] = {}  # by the identity of their rollout
         # Listening at once lets `Agent.endpoint` be a plain call; early clients just wait.
         self._socket = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self._url = f"http://127.0.0.1:{self._socket.getsockname()[1]}/v1"
-        app = web.Application(client_max_size=ROW.size)
-        app.router.add_route("*", "/{path:.*}", self._handle)
+        app = application(self._recorder, ROW.size)
         self._server = web.AppRunner(app, handler_cancellation=True, access_log=None)
         self._starting = asyncio.create_task(self._start())
 
     def open(self, scope: Scope, role: str, train: bool, sampling: Sampling) -> Endpoint:
-        key = f"sk-{secrets.token_urlsafe(24)}"
+        key, rollout = f"sk-{secrets.token_urlsafe(24)}", scope.rollout
         self._recorders[key] = Recorder(scope, role, train, sampling.model_dump())
-        scope.rollout.cleanup.callback(lambda: self._recorders.pop(key).close())
+        if id(rollout) not in self._keys:
+            rollout.cleanup.callback(self._end, rollout)
+        self._keys.setdefault(id(rollout), []).append(key)
         return Endpoint(self._url, key)
 
     async def close(self) -> None:
@@ -40,36 +46,14 @@ class EndpointServer:
         await self._server.setup()
         await web.SockSite(self._server, self._socket, backlog=4096).start()
 
-    async def _handle(self, request: web.Request) -> web.Response:
-        try:
-            return await self._complete(request)
-        except ApiError as error:
-            failure = error
-        except web.HTTPRequestEntityTooLarge as error:
-            failure = ApiError(413, str(error.text), "request_too_large")
-        except ConfigError as error:
-            failure = ApiError(400, str(error), "invalid_value")
-        except AgentSDKError as error:
-            failure = ApiError(502, str(error), "engine_error")
-        # The engine has had its retries, and nothing else gets better by asking again.
-        headers = {"x-should-retry": "false"}
-        return web.json_response(failure.body, status=failure.status, headers=headers)
+    def _end(self, rollout: LiveRollout) -> None:
+        recorders = [self._recorders.pop(key) for key in self._keys.pop(id(rollout))]
+        for recorder in recorders:
+            recorder.close()
+        if not any(recorder.was_asked for recorder in recorders):
+            rollout.notes.append(_NO_REQUEST)
 
-    async def _complete(self, request: web.Request) -> web.Response:
-        self._recorder(request)
-        if (request.method, request.path) != ("POST", "/v1/chat/completions"):
-            reason = "Only POST /v1/chat/completions is served. Use the client's chat completions."
-            raise ApiError(404, reason, "unknown_url")
-        completion = protocol.read_request(await request.read())
-        is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-        answer = await self._recorder(request).answer(completion, is_retry)
-        if not completion.stream:
-            return web.json_response(protocol.response(answer))
-        events = protocol.events(answer, bool(completion.stream_options.get("include_usage")))
-        return web.Response(body=b"".join(events), content_type="text/event-stream")
-
-    def _recorder(self, request: web.Request) -> Recorder:
-        key = request.headers.get("Authorization", "").removeprefix("Bearer ")
+    def _recorder(self, key: str) -> Recorder:
         if key not in self._recorders:
             raise ApiError(401, "The key is unknown, or its rollout has ended.", "invalid_api_key")
         return self._recorders[key]

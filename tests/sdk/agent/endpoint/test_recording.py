@@ -113,7 +113,6 @@ def test_the_rollouts_sampling_settings_win():
     [
         {"n": 2},
         {"tool_choice": "required"},
-        {"response_format": {"type": "json_object"}},
         {"presence_penalty": 1.0},
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
         {"messages": [{"role": "user", "content": "too long" * 100}]},

@@ -1,0 +1,186 @@
+"""Anthropic's Messages protocol."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Discriminator
+
+from agentsdk.agent.endpoint.exchange import (
+    Answer,
+    Function,
+    Json,
+    Question,
+    Text,
+    Wire,
+    message_call,
+    note_hint,
+    read_body,
+)
+from agentsdk.records import Message
+
+
+class _Text(Wire):
+    type: Literal["text"]
+    text: str
+
+
+class _Thinking(Wire):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class _Call(Wire):
+    type: Literal["tool_use"]
+    id: str = ""
+    name: str
+    input: Json = {}
+
+
+class _Result(Wire):
+    type: Literal["tool_result"]
+    tool_use_id: str = ""
+    content: Text = ""
+
+
+def _as_blocks(content: object) -> object:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+_Block = Annotated[_Text | _Thinking | _Call | _Result, Discriminator("type")]
+
+
+class _Message(Wire):
+    role: Literal["system", "user", "assistant"]
+    content: Annotated[list[_Block], BeforeValidator(_as_blocks)]
+
+    def plain(self) -> Iterator[Message]:
+        """Tool results are blocks of a user's message here, and messages of their own for us."""
+        results = [block for block in self.content if isinstance(block, _Result)]
+        for result in results:
+            yield {"role": "tool", "content": result.content, "tool_call_id": result.tool_use_id}
+        text = "\n".join(block.text for block in self.content if isinstance(block, _Text))
+        message: Message = {"role": self.role, "content": text}
+        for block in self.content:
+            if isinstance(block, _Thinking):
+                message["reasoning_content"] = block.thinking
+            elif isinstance(block, _Call):
+                call = message_call(block.id, block.name, block.input)
+                message.setdefault("tool_calls", []).append(call)
+        if text or not results:
+            yield message
+
+
+class _Tool(Wire):
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str = ""
+    input_schema: Json
+
+
+class _Choice(Wire):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class _Output(Wire):
+    effort: str = ""
+    format: Json = {}
+
+
+class _Request(Wire):
+    messages: list[_Message]
+    system: Annotated[list[_Text], BeforeValidator(_as_blocks)] = []
+    tools: list[_Tool] = []
+    tool_choice: _Choice = _Choice()
+    output_config: _Output = _Output()
+    stop_sequences: list[str] = []
+    stream: bool = False
+
+
+class AnthropicMessages:
+    def __init__(self, body: bytes) -> None:
+        request = read_body(_Request, body)
+        if request.output_config.effort:
+            note_hint()
+        messages = [plain for message in request.messages for plain in message.plain()]
+        if system := "\n".join(block.text for block in request.system):
+            messages.insert(0, {"role": "system", "content": system})
+        # In this protocol, a last message of the assistant is the start of its answer.
+        begun = messages and messages[-1]["role"] == "assistant"
+        prefill, choice = messages.pop()["content"] if begun else "", request.tool_choice
+        self.stream = request.stream
+        self.question = Question(
+            messages=messages,
+            tools=[
+                Function(name=tool.name, description=tool.description, parameters=tool.input_schema)
+                for tool in request.tools
+                if choice.type != "none"
+            ],
+            must_call=choice.type in ("any", "tool"),
+            forced_tool=choice.name,
+            parallel_calls=not choice.disable_parallel_tool_use,
+            schema=request.output_config.format.get("schema"),
+            prefill=prefill,
+            stop=request.stop_sequences,
+        )
+
+    def response(self, answer: Answer) -> Json:
+        content: list[Json] = []
+        if answer.reasoning:
+            content.append({"type": "thinking", "thinking": answer.reasoning, "signature": ""})
+        if answer.text or not answer.calls:
+            content.append(
+                {"type": "text", "text": answer.text.removeprefix(self.question.prefill)}
+            )
+        for call in answer.calls:
+            block = {"type": "tool_use", "id": call.id, "name": call.name, "input": call.arguments}
+            content.append(block)
+        reason = _reason(answer)
+        return {
+            "id": f"msg_{answer.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": answer.model,
+            "content": content,
+            "stop_reason": reason,
+            "stop_sequence": answer.stopped_at if reason == "stop_sequence" else None,
+            "usage": {
+                "input_tokens": answer.prompt_tokens,
+                "output_tokens": answer.completion_tokens,
+            },
+        }
+
+    def events(self, answer: Answer) -> Iterator[str]:
+        for kind, fields in _events(self.response(answer)):
+            yield f"event: {kind}\ndata: {json.dumps({'type': kind, **fields})}\n\n"
+
+
+def _reason(answer: Answer) -> str:
+    if answer.calls:
+        return "tool_use"
+    if answer.cut_off:
+        return "max_tokens"
+    return "stop_sequence" if answer.stopped_at else "end_turn"
+
+
+def _events(message: Json) -> Iterator[tuple[str, Json]]:
+    ending = {key: message[key] for key in ("stop_reason", "stop_sequence")}
+    usage = message["usage"] | {"output_tokens": 0}
+    yield (
+        "message_start",
+        {"message": message | dict.fromkeys(ending) | {"content": [], "usage": usage}},
+    )
+    for index, block in enumerate(message["content"]):
+        kind = block["type"]
+        if kind == "tool_use":
+            empty: Json = {"input": {}}
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}
+        else:
+            empty, delta = {kind: ""}, {"type": f"{kind}_delta", kind: block[kind]}
+        yield "content_block_start", {"index": index, "content_block": block | empty}
+        yield "content_block_delta", {"index": index, "delta": delta}
+        yield "content_block_stop", {"index": index}
+    yield "message_delta", {"delta": ending, "usage": message["usage"]}
+    yield "message_stop", {}

@@ -1,0 +1,136 @@
+"""OpenAI's Chat Completions protocol."""
+
+import json
+import time
+from collections.abc import Iterator
+from typing import Literal
+
+from agentsdk.agent.endpoint.exchange import (
+    Answer,
+    Arguments,
+    Function,
+    Json,
+    Question,
+    Role,
+    Text,
+    Wire,
+    message_call,
+    read_body,
+)
+from agentsdk.records import Message
+
+
+class _Tool(Wire):
+    type: Literal["function"]
+    function: Function
+
+
+class _Called(Wire):
+    name: str
+    arguments: Arguments = {}
+
+
+class _Call(Wire):
+    id: str = ""
+    function: _Called
+
+
+class _Message(Wire):
+    role: Role | Literal["tool"]
+    content: Text = ""
+    name: str = ""
+    reasoning_content: str = ""
+    tool_calls: list[_Call] = []
+    tool_call_id: str = ""
+
+    def plain(self) -> Message:
+        role = self.role.replace("developer", "system")
+        message: Message = {"role": role, "content": self.content}
+        for key in ("name", "reasoning_content", "tool_call_id"):
+            if value := getattr(self, key):
+                message[key] = value
+        if calls := self.tool_calls:
+            message["tool_calls"] = [
+                message_call(c.id, c.function.name, c.function.arguments) for c in calls
+            ]
+        return message
+
+
+class _Format(Wire):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Json = {}
+
+
+class _Request(Wire):
+    messages: list[_Message]
+    tools: list[_Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
+    response_format: _Format = _Format()
+    stop: str | list[str] = []
+    stream: bool = False
+    stream_options: Json = {}
+
+
+class ChatCompletions:
+    def __init__(self, body: bytes) -> None:
+        self._request = request = read_body(_Request, body)
+        choice, wanted = request.tool_choice, request.response_format
+        schema = wanted.json_schema.get("schema", {"type": "object"})
+        self.stream = request.stream
+        self.question = Question(
+            messages=[message.plain() for message in request.messages],
+            tools=[tool.function for tool in request.tools if choice != "none"],
+            must_call=choice not in ("auto", "none"),
+            forced_tool=choice.function.name if isinstance(choice, _Tool) else None,
+            parallel_calls=request.parallel_tool_calls,
+            schema=None if wanted.type == "text" else schema,
+            stop=[request.stop] if isinstance(request.stop, str) else request.stop,
+        )
+
+    def response(self, answer: Answer) -> Json:
+        choice = {"index": 0, "message": _message(answer), "finish_reason": _reason(answer)}
+        return _envelope(answer, "chat.completion", [choice]) | {"usage": _usage(answer)}
+
+    def events(self, answer: Answer) -> Iterator[str]:
+        delta, kind = _message(answer), "chat.completion.chunk"
+        for index, call in enumerate(delta.get("tool_calls", ())):
+            call["index"] = index
+        chunks = [
+            _envelope(answer, kind, [{"index": 0, "delta": part, "finish_reason": reason}])
+            for part, reason in ((delta, None), ({}, _reason(answer)))
+        ]
+        if self._request.stream_options.get("include_usage"):
+            chunks.append(_envelope(answer, kind, []) | {"usage": _usage(answer)})
+        return (f"data: {data}\n\n" for data in (*map(json.dumps, chunks), "[DONE]"))
+
+
+def _message(answer: Answer) -> Json:
+    message: Json = {"role": "assistant", "content": answer.text}
+    if answer.reasoning:
+        message["reasoning_content"] = answer.reasoning
+    if answer.calls:
+        message["content"] = answer.text or None
+        message["tool_calls"] = [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": json.dumps(call.arguments)},
+            }
+            for call in answer.calls
+        ]
+    return message
+
+
+def _reason(answer: Answer) -> str:
+    return "tool_calls" if answer.calls else "length" if answer.cut_off else "stop"
+
+
+def _envelope(answer: Answer, kind: str, choices: list[Json]) -> Json:
+    names = {"id": f"chatcmpl-{answer.id}", "object": kind, "model": answer.model}
+    return {**names, "created": int(time.time()), "choices": choices}
+
+
+def _usage(answer: Answer) -> dict[str, int]:
+    counts = {"prompt_tokens": answer.prompt_tokens, "completion_tokens": answer.completion_tokens}
+    return counts | {"total_tokens": sum(counts.values())}

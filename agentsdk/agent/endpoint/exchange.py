@@ -1,0 +1,180 @@
+"""One request and its answer, whichever protocol carried them."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
+
+from agentsdk.common.limits import ROW
+from agentsdk.common.log import warn_once
+from agentsdk.records import Message, MessageCall, Reply, ToolCall
+
+Json = dict[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
+
+# The rollout's sampling settings win over the first line. The others change no token.
+_IGNORED = {
+    *("temperature", "top_p", "top_k", "seed", "max_tokens", "max_completion_tokens"),
+    *("max_output_tokens", "model", "user", "metadata", "store", "service_tier"),
+    *("safety_identifier", "stream_options", "cache_control", "inference_geo", "speed"),
+}
+_HINTS = {"verbosity", "reasoning_effort", "reasoning", "thinking", "context_management"}
+_DEFAULTS: Json = {
+    "n": 1,
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "logit_bias": {},
+    "logprobs": False,
+    "top_logprobs": 0,
+    "modalities": ["text"],
+    "background": False,
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+class Function(BaseModel):
+    """A tool that the client runs."""
+
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    messages: list[Message]
+    tools: list[Function] = field(default_factory=list)
+    """The tools that may be called."""
+    must_call: bool = False
+    forced_tool: str | None = None
+    parallel_calls: bool = True
+    schema: Json | None = None
+    """The JSON Schema that the answer must follow."""
+    prefill: str = ""
+    stop: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        names = [tool.name for tool in self.tools]
+        if self.must_call and not (self.forced_tool in names if self.forced_tool else names):
+            reason = "tool_choice demands a tool that is not among the request's tools."
+            raise ApiError(400, reason, "invalid_value", "tool_choice")
+        if not self.messages:
+            raise ApiError(400, "The request has no messages.", "invalid_value", "messages")
+
+    def instructed(self, added: list[Message], earlier: list[Message]) -> list[Message]:
+        """These new messages, with what is asked of the answer: its sampler is never constrained.
+
+        The instruction joins the last of them, since some templates take no user's message after
+        a tool's. It is repeated for each user's message, but not for each result of a tool.
+        """
+        if not (added and (instruction := self._instruction())):
+            return added
+        told = added[-1].copy()
+        if told["role"] == "tool" and any(instruction in m["content"] for m in earlier):
+            return added
+        told["content"] += f"\n\n{instruction}"
+        return [*added[:-1], told]
+
+    def _instruction(self) -> str:
+        if self.must_call:
+            return f"Call the tool {self.forced_tool}." if self.forced_tool else "Call a tool."
+        if self.schema is None:
+            return ""
+        what = "Your final answer" if self.tools else "Your answer"
+        schema = json.dumps(self.schema, ensure_ascii=False)
+        return f"{what} must be JSON and nothing else. It must follow this JSON Schema: {schema}"
+
+
+@dataclass(frozen=True)
+class Answer:
+    id: str
+    model: str
+    text: str
+    reasoning: str = ""
+    calls: list[ToolCall] = field(default_factory=list)
+    cut_off: bool = False
+    stopped_at: str | None = None
+    """The client's stop string that ended it."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+    @classmethod
+    def of(cls, reply: Reply, question: Question, answer_id: str, model: str) -> Self:
+        """A reply is handed over as text if a call of it cannot be read, or none was allowed."""
+        cut_off = reply.finish_reason == "length"
+        if any(call.error or not question.tools for call in reply.tool_calls):
+            return cls(answer_id, model, reply.raw, cut_off=cut_off)
+        calls = reply.tool_calls[: None if question.parallel_calls else 1]
+        stop = next((stop for stop in question.stop if stop in reply.raw), None)
+        return cls(answer_id, model, reply.text, reply.reasoning, calls, cut_off, stop)
+
+
+def _joined(parts: object) -> object:
+    """Content is text or a list of text parts. Anything else is left for pydantic to refuse."""
+    if not isinstance(parts, list):
+        return "" if parts is None else parts
+    texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else p for p in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError("only text can be read, and no image, audio or file")
+    return "".join(map(str, texts))
+
+
+def _parsed(arguments: object) -> object:
+    return ROW.parse_json(arguments or "{}") if isinstance(arguments, str) else arguments
+
+
+Text = Annotated[str, BeforeValidator(_joined)]
+Arguments = Annotated[Json, BeforeValidator(_parsed)]
+Role = Literal["system", "developer", "user", "assistant"]
+
+
+class Wire(BaseModel):
+    """A part of a request. Clients send null for what they leave out."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        if isinstance(given, dict):
+            return {key: value for key, value in given.items() if value is not None}
+        return given
+
+
+def message_call(call_id: str, name: str, arguments: Json) -> MessageCall:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def read_body(model: type[Model], body: bytes, ignored: Collection[str] = ()) -> Model:
+    """Refuse a field that would change the answer and that a policy cannot honour."""
+    try:
+        given = ROW.parse_json(body)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not JSON: {error}", "invalid_json") from None
+    if not isinstance(given, Mapping):
+        raise ApiError(400, "The body must be a JSON object.", "invalid_value")
+    for key in sorted(given.keys() - model.model_fields.keys() - _IGNORED - set(ignored)):
+        if given[key] is None or given[key] == _DEFAULTS.get(key) or "prompt_cache_" in key:
+            continue
+        if key not in _HINTS:
+            reason = f"{key}={given[key]!r:.80} cannot be honoured by this model."
+            raise ApiError(400, reason, "unsupported_parameter", key)
+        note_hint()
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        problem = max(error.errors(), key=lambda problem: len(problem["loc"]))
+        reason = f"{'.'.join(map(str, problem['loc']))} cannot be honoured: {problem['msg']}."
+        raise ApiError(400, reason, "unsupported_value", str(problem["loc"][0])) from None
+
+
+def note_hint() -> None:
+    warn_once(
+        "A client sends hints that a policy cannot follow, such as verbosity, reasoning effort or "
+        "a thinking budget. They are accepted and have no effect."
+    )

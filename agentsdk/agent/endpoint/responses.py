@@ -1,0 +1,237 @@
+"""OpenAI's Responses protocol."""
+
+import json
+import time
+from collections.abc import Iterator, MutableMapping
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Discriminator, Field, TypeAdapter
+
+from agentsdk.agent.endpoint.exchange import (
+    Answer,
+    ApiError,
+    Arguments,
+    Function,
+    Json,
+    Question,
+    Role,
+    Text,
+    Wire,
+    message_call,
+    note_hint,
+    read_body,
+)
+from agentsdk.records import Message
+
+
+class _Message(Wire):
+    type: Literal["message"]
+    role: Role
+    content: Text = ""
+
+
+class _Reasoning(Wire):
+    type: Literal["reasoning"]
+    content: Text = ""
+    summary: Text = ""
+
+
+class _Call(Wire):
+    type: Literal["function_call"]
+    call_id: str = ""
+    name: str
+    arguments: Arguments = {}
+
+
+class _Result(Wire):
+    type: Literal["function_call_output"]
+    call_id: str = ""
+    output: Text = ""
+
+
+class _Reference(Wire):
+    type: Literal["item_reference"]
+    id: str
+
+
+def _typed(given: object) -> object:
+    """Text stands for a user's message, and a message or a reference may leave its type out."""
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if not (isinstance(items, list) and all(isinstance(item, dict) for item in items)):
+        return items
+    return [{"type": "message" if "role" in item else "item_reference"} | item for item in items]
+
+
+Item = Annotated[_Message | _Reasoning | _Call | _Result | _Reference, Discriminator("type")]
+Stored = MutableMapping[str, list[Item]]
+"""The items that each id of an earlier response, or of one of its items, stands for."""
+_ITEMS = TypeAdapter(list[Item])
+
+
+class _Tool(Function):
+    type: Literal["function"]
+
+
+class _Format(Wire):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: Json = Field({"type": "object"}, alias="schema")
+
+
+class _Text(Wire):
+    format: _Format = _Format()
+    verbosity: str = ""
+
+
+class _Request(Wire):
+    input: Annotated[list[Item], BeforeValidator(_typed)] = []
+    instructions: str = ""
+    previous_response_id: str = ""
+    tools: list[_Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    parallel_tool_calls: bool = True
+    text: _Text = _Text()
+    store: bool = True
+    stream: bool = False
+
+
+class Responses:
+    def __init__(self, body: bytes, stored: Stored) -> None:
+        self._request = request = read_body(_Request, body, ignored=("include", "truncation"))
+        self._stored, self.stream = stored, request.stream
+        if request.text.verbosity:
+            note_hint()
+        previous = request.previous_response_id
+        self._items = self._look_up(previous, "previous_response_id") if previous else []
+        for item in request.input:
+            self._items += (
+                self._look_up(item.id, "input") if item.type == "item_reference" else [item]
+            )
+        system: list[Message] = [{"role": "system", "content": request.instructions}]
+        choice, wanted = request.tool_choice, request.text.format
+        self.question = Question(
+            messages=system * bool(request.instructions) + _messages(self._items),
+            tools=[tool for tool in request.tools if choice != "none"],
+            must_call=choice not in ("auto", "none"),
+            forced_tool=choice.name if isinstance(choice, _Tool) else None,
+            parallel_calls=request.parallel_tool_calls,
+            schema=None if wanted.type == "text" else wanted.json_schema,
+        )
+
+    def response(self, answer: Answer) -> Json:
+        output, response_id = list(_output(answer)), f"resp_{answer.id}"
+        if self._request.store:
+            items = _ITEMS.validate_python(output)
+            self._stored.update({o["id"]: [item] for o, item in zip(output, items, strict=True)})
+            self._stored[response_id] = self._items + items
+        cut_off = answer.cut_off and not answer.calls
+        return {
+            "id": response_id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": answer.model,
+            "status": "incomplete" if cut_off else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut_off else None,
+            "error": None,
+            "output": output,
+            "usage": _usage(answer),
+            **self._request.model_dump(include={"tools", "tool_choice", "parallel_tool_calls"}),
+        }
+
+    def events(self, answer: Answer) -> Iterator[str]:
+        for number, (kind, fields) in enumerate(_events(self.response(answer))):
+            event = {"type": f"response.{kind}", "sequence_number": number, **fields}
+            yield f"event: {event['type']}\ndata: {json.dumps(event)}\n\n"
+
+    def _look_up(self, stored_id: str, param: str) -> list[Item]:
+        if stored_id not in self._stored:
+            reason = f"No response or item with the id {stored_id!r:.80} is stored for this key."
+            raise ApiError(400, reason, "previous_response_not_found", param)
+        return list(self._stored[stored_id])
+
+
+def _messages(items: list[Item]) -> list[Message]:
+    """The reasoning, text and calls of one turn are separate items, but one message."""
+    messages: list[Message] = []
+    for item in items:
+        if isinstance(item, _Result):
+            messages.append({"role": "tool", "content": item.output, "tool_call_id": item.call_id})
+        elif isinstance(item, _Message) and item.role != "assistant":
+            role = item.role.replace("developer", "system")
+            messages.append({"role": role, "content": item.content})
+        else:
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            _add_to_turn(messages[-1], item)
+    return messages
+
+
+def _add_to_turn(turn: Message, item: Item) -> None:
+    if isinstance(item, _Message):
+        turn["content"] += item.content
+    elif isinstance(item, _Reasoning):
+        turn["reasoning_content"] = item.content or item.summary
+    elif isinstance(item, _Call):
+        call = message_call(item.call_id, item.name, item.arguments)
+        turn.setdefault("tool_calls", []).append(call)
+
+
+def _output(answer: Answer) -> Iterator[Json]:
+    if answer.reasoning:
+        content = [{"type": "reasoning_text", "text": answer.reasoning}]
+        yield {"id": f"rs_{answer.id}", "type": "reasoning", "summary": [], "content": content}
+    if answer.text or not answer.calls:
+        yield {
+            "id": f"msg_{answer.id}",
+            "type": "message",
+            "role": "assistant",
+            "status": "incomplete" if answer.cut_off else "completed",
+            "content": [{"type": "output_text", "text": answer.text, "annotations": []}],
+        }
+    for call in answer.calls:
+        yield {
+            "id": f"fc_{call.id}",
+            "type": "function_call",
+            "status": "completed",
+            "call_id": call.id,
+            "name": call.name,
+            "arguments": json.dumps(call.arguments),
+        }
+
+
+def _events(response: Json) -> Iterator[tuple[str, Json]]:
+    begun: Json = {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    yield "created", {"response": response | begun}
+    yield "in_progress", {"response": response | begun}
+    for index, item in enumerate(response["output"]):
+        is_call = item["type"] == "function_call"
+        empty: Json = {
+            "status": "in_progress",
+            **({"arguments": ""} if is_call else {"content": []}),
+        }
+        yield "output_item.added", {"output_index": index, "item": item | empty}
+        place = {"output_index": index, "item_id": item["id"]}
+        if is_call:
+            yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
+            yield (
+                "function_call_arguments.done",
+                place | {k: item[k] for k in ("name", "arguments")},
+            )
+        else:
+            (part,), place = item["content"], place | {"content_index": 0}
+            yield "content_part.added", place | {"part": part | {"text": ""}}
+            yield f"{part['type']}.delta", place | {"delta": part["text"], "logprobs": []}
+            yield f"{part['type']}.done", place | {"text": part["text"], "logprobs": []}
+            yield "content_part.done", place | {"part": part}
+        yield "output_item.done", {"output_index": index, "item": item}
+    yield response["status"], {"response": response}
+
+
+def _usage(answer: Answer) -> Json:
+    """The protocol requires the details. Cached and reasoning tokens are not counted apart."""
+    return {
+        "input_tokens": answer.prompt_tokens,
+        "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+        "output_tokens": answer.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": 0},
+        "total_tokens": answer.prompt_tokens + answer.completion_tokens,
+    }
