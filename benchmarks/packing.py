@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from synthetic import LogprobLoss, median_seconds, random_groups, random_model, seconds
 
+from agentsdk.models.attention import AttentionOptions
 from agentsdk.models.devices import HOST
 from agentsdk.records import Sample
 from agentsdk_trainers.backends.transformers.pack_model import PackModel
@@ -112,7 +113,7 @@ def report_attention(size: int, repeats: int) -> None:
 
 def attention_pass(pack: Pack) -> Callable[[], object]:
     qkv = [torch.randn(1, heads, len(pack.tokens), 32, requires_grad=True) for heads in (4, 2, 2)]
-    return lambda: tree_attention(pack, HOST)(*qkv).sum().backward()
+    return lambda: tree_attention(pack, HOST)(*qkv, AttentionOptions()).sum().backward()
 
 
 def report_unshared(size: int, repeats: int) -> None:

@@ -8,6 +8,25 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_WINDOW = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+BEYOND_PLAIN_ATTENTION = {
+    "mistral": {"sliding_window": 10},
+    "gemma2": _WINDOW | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 8},
+    "gemma3_text": _WINDOW,
+    "gpt_oss": _WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_next": DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 32},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+}
+"""Families with windows, capped scores, sinks, gated DeltaNet or short convolutions."""
 
 
 def real_template(name):

@@ -18,8 +18,6 @@ from agentsdk.models.positions import fix_rotary_frequencies
 from agentsdk.models.pretrained import auto_class, load_architecture, reading
 from agentsdk.models.text import drop_towers, text_prefixes
 
-SCORE_OPTIONS = ("softcap", "s_aux", "position_bias")
-"""Options by which a layer changes its attention scores. No attention of ours applies them."""
 _PEFT_NOISE = "Already found a `peft_config`|fan_in_fan_out|You have passed exclude_modules"
 
 

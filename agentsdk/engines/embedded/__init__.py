@@ -5,6 +5,8 @@ decoder    is what the engine asks of the two ways to run a model
 batched    picks the tokens of a step and runs them as one flat batch
 tree       knows which prefixes are cached, and in which slots
 attention  lets each token of a flat batch see its ancestors alone
+blocks     plans the calls of attention
+states     stores the states of recurrent layers
 plain      serves the models that a flat batch cannot steer
 probe      finds out at start which of the two a model needs
 sampling   turns logits into tokens and logprobs

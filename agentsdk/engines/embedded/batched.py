@@ -7,22 +7,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from agentsdk.engines.embedded.attention import (
-    MAX_QUERIES,
-    Block,
-    ExactBlock,
-    KVCache,
-    Layer,
-    Pass,
-    Run,
-    attending,
-    plan_blocks,
-)
+from agentsdk.engines.embedded.attention import ExactPass, KVCache, Pass
+from agentsdk.engines.embedded.blocks import MAX_QUERIES, Run
 from agentsdk.engines.embedded.decoder import Decoder, Job, Logits
-from agentsdk.engines.embedded.few_rows import FEW_ROWS, multiplying_few_rows
+from agentsdk.engines.embedded.states import EMPTY, Carrier, Handover, States
 from agentsdk.engines.embedded.tree import Path, PrefixTree
-from agentsdk.models.devices import HOST
+from agentsdk.models.indices import upload
+from agentsdk.models.steering import prepare_steering, steering
 
 STEP_TOKENS = 2048
 """Tokens a step, which bounds the activations."""
@@ -30,6 +23,15 @@ STEP_LOGITS = 256
 """Rows of logits a step."""
 TILE = 16
 """Rows of every pass in deterministic mode."""
+STATES_A_JOB = 4
+"""The most states that one request reads and writes in a step."""
+_KERNELS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.OVERRIDEABLE,
+]
+"""Not cuDNN's, which builds a graph for each shape: here the shapes change at every step."""
 
 
 @dataclass
@@ -43,41 +45,44 @@ class Batch:
     """By slot."""
     jobs: dict[int, list[Job]] = field(default_factory=lambda: defaultdict(list))
     """By the row that they sample from."""
+    handover: Handover = field(default_factory=Handover)
 
-    def add(self, job: Job, path: Path, start: int) -> None:
-        """Run the path's tokens from `start` on. No run crosses a multiple of `run_size` rows."""
+    def add(self, job: Job, path: Path, start: int, stop: int) -> None:
+        """Run those tokens of the path. No run crosses a multiple of `run_size` rows."""
         slots = np.array(path.slots)
-        while start < len(path):
+        while start < stop:
             row = len(self.token_ids)
-            end = min(len(path), start + self.run_size - row % self.run_size)
+            end = min(stop, start + self.run_size - row % self.run_size)
             self.runs.append(Run(slots[:end], end - start, row))
             self.rows.update(zip(path.slots[start:end], range(row, row + end - start), strict=True))
             self.token_ids += job.token_ids[start:end]
             start = end
-
-    def sample(self, job: Job, path: Path) -> None:
-        # Logits are not cached, so a token from an earlier step is run again.
-        if path.end.slot not in self.rows:
-            self.add(job, path, len(path) - 1)
-        self.jobs[self.rows[path.end.slot]].append(job)
+        if stop == len(job.token_ids):
+            self.jobs[self.rows[path.end.slot]].append(job)
 
 
 class BatchedDecoder(Decoder):
-    run_size = MAX_QUERIES
+    """The cache holds `capacity` tokens, and `states` states of the recurrent layers."""
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, capacity: int) -> None:
-        super().__init__(model, dtype)
+    run_size = MAX_QUERIES
+    pass_type = Pass
+
+    def __init__(
+        self,
+        model: nn.Module,
+        dtype: torch.dtype,
+        capacity: int,
+        states: int = 0,
+        *,
+        deterministic: bool = False,
+    ) -> None:
+        super().__init__(model, dtype, deterministic=deterministic)
+        prepare_steering(model)
         self.capacity = capacity
-        self.cache = KVCache(capacity, dtype)
-        self.layers: list[Layer] = []
-        """The attention layers that the last pass went through."""
+        self.cache, self.states = KVCache(capacity, dtype), States(states)
+        self.last_pass: Pass | None = None
         self._tree = PrefixTree(capacity)
         self._paths: dict[Job, Path] = {}
-        self._linears = [
-            layer
-            for layer in model.modules()
-            if type(layer) is nn.Linear and "forward" not in vars(layer)
-        ]
 
     def step(self, jobs: list[Job]) -> Iterator[Logits]:
         for policy, batch in self._schedule(deque(jobs)).items():
@@ -89,33 +94,35 @@ class BatchedDecoder(Decoder):
             self._tree.release(self._paths.pop(job))
 
     def forget(self, policy: str | None = None) -> None:
+        super().forget(policy)
         if policy is None:
-            self._tree = PrefixTree(self._tree.capacity)
+            self._tree, self.last_pass = PrefixTree(self._tree.capacity), None
             self.cache.layers.clear()
+            self.states = States(self.states.capacity)
         else:
             self._tree.forget(policy)
 
     def _schedule(self, queue: deque[Job]) -> dict[str, Batch]:
         """Serve the oldest first. Where the cache is full, the youngest give up their place."""
         batches: dict[str, Batch] = defaultdict(lambda: Batch(self.run_size))
-        while queue:
-            budget = STEP_TOKENS - sum(len(batch.token_ids) for batch in batches.values())
-            if budget <= 0 or sum(len(batch.jobs) for batch in batches.values()) >= STEP_LOGITS:
-                break
+        while queue and (budget := self._room(list(batches.values()))) > 0:
             job = queue.popleft()
-            path = self._cached_path(job)
-            cached = len(path)
-            new = job.token_ids[cached : cached + budget]
+            path, batch = self._cached_path(job), batches[job.request.policy]
+            start = self._first_to_run(batch, job, path)
+            stop = min(start + budget, len(job.token_ids))
+            new = job.token_ids[len(path) : stop]
             while self._tree.room < len(new) and queue:
                 self.release(queue.pop())
             if self._tree.room < len(new):
                 break
-            self._tree.grow(path, new)
-            batch = batches[job.request.policy]
-            batch.add(job, path, cached)
-            if len(path) == len(job.token_ids):
-                batch.sample(job, path)
+            self._extend(batch, job, path, range(start, stop), new)
         return batches
+
+    def _room(self, batches: list[Batch]) -> int:
+        """How many more tokens this step can take."""
+        if sum(len(batch.jobs) for batch in batches) >= STEP_LOGITS:
+            return 0
+        return STEP_TOKENS - sum(len(batch.token_ids) for batch in batches)
 
     def _cached_path(self, job: Job) -> Path:
         if job not in self._paths:
@@ -123,14 +130,18 @@ class BatchedDecoder(Decoder):
         self._tree.follow(self._paths[job], job.token_ids)
         return self._paths[job]
 
+    def _first_to_run(self, batch: Batch, job: Job, path: Path) -> int:
+        # Logits are not cached, so a last token from an earlier step is run again.
+        again = len(path) == len(job.token_ids) and path.end.slot not in batch.rows
+        return len(path) - again
+
+    def _extend(self, batch: Batch, job: Job, path: Path, span: range, new: list[int]) -> None:
+        """Add the `new` tokens to the path, and those in `span` to the batch."""
+        self._tree.grow(path, new)
+        batch.add(job, path, span.start, span.stop)
+
     def _run(self, policy: str, batch: Batch) -> Iterator[Logits]:
-        on_host = self.device.type == HOST.type
-        # An accelerator does far more pairs than a host in the time that one call takes.
-        call_cost = 2_000 if on_host else 2_000_000
-        blocks = plan_blocks(batch.runs, call_cost, self.device)
-        few = on_host and self.dtype == torch.float32 and len(batch.token_ids) <= FEW_ROWS
-        with multiplying_few_rows(self._linears if few else []):
-            logits = self._pass(policy, batch.token_ids, batch.runs, blocks, list(batch.jobs))
+        logits = self._pass(policy, batch.token_ids, batch.runs, list(batch.jobs), batch.handover)
         yield Logits(logits, list(batch.jobs.values()))
 
     def _pass(
@@ -138,31 +149,70 @@ class BatchedDecoder(Decoder):
         policy: str,
         token_ids: list[int],
         runs: list[Run],
-        blocks: list[Block],
         keep: list[int],
+        handover: Handover,
     ) -> Tensor:
         """The logits of the rows in `keep`. Tokens beyond the runs are padding."""
-        slots = np.concatenate([run.slots[-run.size :] for run in runs])
-        positions = np.zeros((1, len(token_ids)), dtype=np.int64)
-        positions[0, : len(slots)] = np.concatenate([run.positions for run in runs])
-        self.layers = []
-        current = Pass(self.cache, torch.from_numpy(slots).to(self.device), blocks, self.layers)
-        with attending(self.config, current):
+        written = np.concatenate([run.slots[-run.size :] for run in runs])
+        depths = np.zeros((1, len(token_ids)), dtype=np.int64)
+        depths[0, : len(written)] = np.concatenate([run.positions for run in runs])
+        ids, slots, positions, kept = upload([[token_ids], written, depths, keep], self.device)
+        carrier = Carrier(self.states, handover, self.device)
+        self.last_pass = self.pass_type(self.cache, runs, slots, carrier)
+        with steering(self.config, self.last_pass), sdpa_kernel(_KERNELS):
             output = self.forward(
-                policy,
-                token_ids,
-                position_ids=torch.from_numpy(positions).to(self.device),
-                logits_to_keep=torch.tensor(keep, dtype=torch.long, device=self.device),
-                use_cache=False,
+                policy, ids, position_ids=positions, logits_to_keep=kept, use_cache=False
             )
         logits: Tensor = output.logits[0]
         return logits
+
+
+class RecurrentDecoder(BatchedDecoder):
+    """For models with recurrent layers, where a request can only go on from a stored state.
+
+    States are kept after each request's latest token, at the end of its prompt, and where it left
+    another request's path. Cached tokens between a state and a new token are run again.
+    """
+
+    def _room(self, batches: list[Batch]) -> int:
+        handovers = [batch.handover for batch in batches]
+        held = sum(len(own.loads) - len(own.spent) + len(own.saves) for own in handovers)
+        return super()._room(batches) if held + STATES_A_JOB <= self.states.capacity else 0
+
+    def _first_to_run(self, batch: Batch, job: Job, path: Path) -> int:
+        start = super()._first_to_run(batch, job, path)
+        while start and not ((slot := path.slots[start - 1]) in batch.rows or slot in self.states):
+            start -= 1
+        return start
+
+    def _extend(self, batch: Batch, job: Job, path: Path, span: range, new: list[int]) -> None:
+        cached, prompt, handover = len(path), len(job.request.token_ids), batch.handover
+        if span:
+            self._link(batch, path.slots[span.start - 1] if span.start else EMPTY, span, prompt)
+        super()._extend(batch, job, path, span, new)
+        self.states.drop(path.slots[cached:])  # Those slots may have held other tokens.
+        # A request for the same prompt needs the state before the last token, to get its logits.
+        for length in (cached, prompt - 1, span.stop):
+            if length and length <= span.stop and (slot := path.slots[length - 1]) in batch.rows:
+                handover.saves[slot] = batch.rows[slot]
+
+    def _link(self, batch: Batch, before: int, span: range, prompt: int) -> None:
+        """Say what the tokens of `span` follow: a row of this batch, or a stored state."""
+        handover, row = batch.handover, len(batch.token_ids)
+        if before not in batch.rows and before not in handover.loads:
+            self.states.use(before)
+            handover.loads.append(before)
+            if span.start >= prompt:
+                handover.spent.add(before)
+        parent = batch.rows[before] if before in batch.rows else -1 - handover.loads.index(before)
+        handover.parents += [parent, *range(row, row + len(span) - 1)]
 
 
 class TiledDecoder(BatchedDecoder):
     """Gives every matrix product one shape, so that a row's result never depends on its batch."""
 
     run_size = TILE
+    pass_type = ExactPass
 
     def _run(self, policy: str, batch: Batch) -> Iterator[Logits]:
         tiles = defaultdict(list)
@@ -170,7 +220,7 @@ class TiledDecoder(BatchedDecoder):
             tiles[run.row - run.row % TILE].append(run._replace(row=run.row % TILE))
         for first, runs in tiles.items():
             token_ids = (batch.token_ids[first : first + TILE] + [0] * TILE)[:TILE]
-            blocks: list[Block] = [ExactBlock([run], [0], self.device) for run in runs]
             jobs = [batch.jobs.get(first + row, []) for row in range(TILE)]
             keep = list(range(TILE)) if any(jobs) else []
-            yield Logits(self._pass(policy, token_ids, runs, blocks, keep), jobs[: len(keep)])
+            logits = self._pass(policy, token_ids, runs, keep, batch.handover)
+            yield Logits(logits, jobs[: len(keep)])

@@ -1,6 +1,7 @@
 """What the engine asks of a way to run the model."""
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from agentsdk.engines.base import Request
+from agentsdk.models.devices import HOST
 from agentsdk.models.loading import use_policy
+from agentsdk.models.products import Forwards, decoding_forwards, replacing_forwards
 
 
 @dataclass(slots=True, eq=False)
@@ -33,10 +36,18 @@ class Decoder(ABC):
     capacity: float = math.inf
     """The tokens that the cache can hold."""
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
-        self.model, self.dtype = model, dtype
+    def __init__(self, model: nn.Module, dtype: torch.dtype, *, deterministic: bool) -> None:
+        self.model, self.dtype, self.deterministic = model, dtype, deterministic
+        self._forwards: Forwards | None = None
         self.device = next(model.parameters()).device
         self.config = cast(Any, model).config.get_text_config()
+
+    @property
+    def sampling_rows(self) -> int:
+        """Rows of logits to sample at once: on a host as many as fit its cache, else all."""
+        if self.deterministic:
+            return 1
+        return 8 if self.device.type == HOST.type else sys.maxsize
 
     @abstractmethod
     def step(self, jobs: list[Job]) -> Iterator[Logits]:
@@ -46,19 +57,26 @@ class Decoder(ABC):
     def release(self, job: Job) -> None:
         """Let go of what the job holds. If it is stepped again, it starts from its tokens."""
 
-    @abstractmethod
     def forget(self, policy: str | None = None) -> None:
-        """Drop a policy's cached prefixes, or all with their memory. Their jobs are released."""
+        """Drop a policy's cached prefixes, or all with their memory. Their jobs are released.
 
-    def forward(self, policy: str | None, token_ids: list[int], **inputs: Any) -> Any:
+        Weights may change before the next step, so the copies that were made of them go too.
+        """
+        self._forwards = None
+
+    def forward(self, policy: str | None, input_ids: Tensor, **inputs: Any) -> Any:
         """Run one row of tokens, and leave the model as the trainer had it."""
         training = self.model.training
         autocast = torch.autocast(self.device.type, self.dtype, self.dtype != torch.float32)
+        if self._forwards is None:
+            measure = not self.deterministic
+            self._forwards = decoding_forwards(self.model, self.dtype, measure=measure)
+        linears = replacing_forwards(self._forwards)
         try:
             if training:
                 self.model.eval()
-            with torch.inference_mode(), autocast, use_policy(self.model, policy):
-                return self.model(input_ids=torch.tensor([token_ids], device=self.device), **inputs)
+            with torch.inference_mode(), autocast, linears, use_policy(self.model, policy):
+                return self.model(input_ids=input_ids, **inputs)
         finally:
             if training:
                 self.model.train()

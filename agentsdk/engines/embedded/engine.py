@@ -11,6 +11,7 @@ import anyio
 import numpy as np
 from torch import nn
 
+from agentsdk.common.log import warn_once
 from agentsdk.common.threads import in_model_thread, in_thread
 from agentsdk.config import Base, Config, Sampling
 from agentsdk.engines.base import Ending, Engine, Generation, Request, Scorer, Weights
@@ -118,6 +119,11 @@ class EmbeddedEngine(Engine):
     def _open(self) -> Decoder:
         device = find_device(self._config.trainer.device)
         dtype = device.dtype(self._config.trainer.dtype)
+        if device.accelerator and not self._base.engine.deterministic:
+            warn_once(
+                "Sampling uses the embedded engine. On an accelerator, vLLM would be faster: "
+                "install it, or set engine.url to a running server."
+            )
         model = self._shared
         if model is None:
             model = load_model(self._base, device, dtype, self._config.seed)
@@ -181,9 +187,8 @@ class EmbeddedEngine(Engine):
     def _step(self, jobs: list[Job]) -> list[tuple[Job, Ending]]:
         """Runs off the event loop, and gives the jobs that it has ended."""
         ended = []
-        rows_at_once = 1 if self._base.engine.deterministic else 16
         for logits in self._decoder.step(jobs):
-            for job, token, logprob in sample(logits, rows_at_once):
+            for job, token, logprob in sample(logits, self._decoder.sampling_rows):
                 job.token_ids.append(token)
                 job.logprobs.append(logprob)
                 if ending := self._ending(job):

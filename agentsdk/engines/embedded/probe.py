@@ -1,5 +1,7 @@
 """Picks the fastest decoder that gives this model's own results."""
 
+import functools
+import math
 import random
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,43 +12,72 @@ from torch import Tensor, nn
 from agentsdk.common.log import warn_once
 from agentsdk.config import EngineConfig, Sampling
 from agentsdk.engines.base import Request
-from agentsdk.engines.embedded.batched import TILE, BatchedDecoder, TiledDecoder
+from agentsdk.engines.embedded.batched import (
+    STATES_A_JOB,
+    STEP_LOGITS,
+    TILE,
+    BatchedDecoder,
+    RecurrentDecoder,
+    TiledDecoder,
+)
 from agentsdk.engines.embedded.decoder import Decoder, Job
 from agentsdk.engines.embedded.plain import PlainDecoder
 
 D = TypeVar("D", bound=Decoder)
 
 _LENGTH = 12
-_SLOTS = 16 * TILE
+_SLOTS, _STATES = 16 * TILE, 16
+_RECURRENT_LAYERS = {"linear_attention", "conv"}
 
 
 def choose_decoder(model: nn.Module, dtype: torch.dtype, settings: EngineConfig) -> Decoder:
-    uncached = PlainDecoder(model, dtype, use_cache=False)
+    plain = functools.partial(PlainDecoder, model, dtype, deterministic=settings.deterministic)
+    uncached = plain(use_cache=False)
     token_ids = _tokens(uncached, seed=0)
-    expected = uncached.forward(None, token_ids, use_cache=False).logits[0, -1]
+    expected = _own_logits(model, dtype, token_ids)
 
     def matches(decoder: Decoder) -> None:
         error = _distance(_last_logits(decoder, token_ids, neighbour=5), expected)
         if not error < (1e-3 if dtype == torch.float32 else 0.1):
             raise NotImplementedError(f"its logits are off by {error:.1%}")
 
-    kind = TiledDecoder if settings.deterministic else BatchedDecoder
-    batched = kind(model, dtype, _SLOTS)
-    checks: list[Callable[[BatchedDecoder], None]]
-    checks = [_has_plain_layers, matches, _showed_its_windows]
+    recurrent = bool(_layer_kinds(uncached) & _RECURRENT_LAYERS)
+    kind = RecurrentDecoder if recurrent else BatchedDecoder
+    kind = TiledDecoder if settings.deterministic else kind
+    build = functools.partial(kind, model, dtype, deterministic=settings.deterministic)
+    batched = build(_SLOTS, _STATES)
+    checks: list[Callable[[BatchedDecoder], None]] = [_has_known_layers, matches, _was_steered]
     if settings.deterministic:
         checks.append(_is_invariant)
     fault = _first_fault(batched, checks)
     if fault is None:
-        return kind(model, dtype, int(settings.cache_gb * 2**30) // batched.cache.slot_bytes)
+        return build(*_cache_sizes(batched, int(settings.cache_gb * 2**30)))
 
     name = type(model).__name__
     warn_once(f"{name} cannot share a batch ({fault}), so it serves one request at a time.")
-    cached = PlainDecoder(model, dtype, use_cache=True)
+    cached = plain(use_cache=True)
     if (fault := _first_fault(cached, [matches])) is None:
         return cached
     warn_once(f"{name} cannot use its cache ({fault}), so each token runs the whole sequence.")
     return uncached
+
+
+def _own_logits(model: nn.Module, dtype: torch.dtype, token_ids: list[int]) -> Tensor:
+    """From the model's own attention, and torch's own products."""
+    decoder = PlainDecoder(model, dtype, use_cache=False, deterministic=True)
+    input_ids = torch.tensor([token_ids], device=decoder.device)
+    logits: Tensor = decoder.forward(None, input_ids, use_cache=False).logits[0, -1]
+    return logits
+
+
+def _cache_sizes(probed: BatchedDecoder, room: int) -> tuple[int, int]:
+    """The tokens and the recurrent states that fit in `room` bytes. States get at most half."""
+    states, state_bytes = 0, probed.states.state_bytes
+    if state_bytes:
+        states = min(room // 2 // state_bytes, STATES_A_JOB * STEP_LOGITS)
+        states = max(states, STATES_A_JOB)
+    room -= (1 + states) * state_bytes  # One more holds the zeros that a prompt starts from.
+    return max(room, 0) // max(probed.cache.slot_bytes, 1), states
 
 
 def _first_fault(decoder: D, checks: list[Callable[[D], None]]) -> str | None:
@@ -60,25 +91,25 @@ def _first_fault(decoder: D, checks: list[Callable[[D], None]]) -> str | None:
     return None
 
 
-def _has_plain_layers(decoder: BatchedDecoder) -> None:
+def _layer_kinds(decoder: Decoder) -> set[str]:
+    return set(getattr(decoder.config, "layer_types", None) or ())
+
+
+def _has_known_layers(decoder: BatchedDecoder) -> None:
     """Refuse what a short probe could miss."""
-    kinds = set(getattr(decoder.config, "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
+    kinds = _layer_kinds(decoder)
+    if others := kinds - {"full_attention", "sliding_attention", *_RECURRENT_LAYERS}:
         raise NotImplementedError(f"it has layers of type {', '.join(sorted(others))}")
-    if getattr(decoder.model, "_is_stateful", False):
+    if kinds & _RECURRENT_LAYERS and decoder.deterministic:
+        raise NotImplementedError("its recurrent layers round by how the tokens are batched")
+    if getattr(decoder.model, "_is_stateful", False) and not kinds & _RECURRENT_LAYERS:
         raise NotImplementedError("it has recurrent layers")
-    if "longrope" in str(getattr(decoder.config, "rope_parameters", "")):
-        raise NotImplementedError("its positions depend on the longest sequence")
 
 
-def _showed_its_windows(decoder: BatchedDecoder) -> None:
-    """A window that only the model's own mask knows would not show in a short probe."""
-    if not decoder.layers:
-        raise NotImplementedError("it has attention code of its own")
-    kinds = getattr(decoder.config, "layer_types", None) or ["sliding_attention"]
-    slides = "sliding_attention" in kinds and getattr(decoder.config, "sliding_window", None)
-    if bool(slides) != any(layer.window for layer in decoder.layers):
-        raise NotImplementedError("it does not tell its attention function of its window")
+def _was_steered(decoder: BatchedDecoder) -> None:
+    assert decoder.last_pass is not None
+    if obstacle := decoder.last_pass.obstacle(decoder.config, math.inf):
+        raise NotImplementedError(obstacle)
 
 
 def _is_invariant(decoder: BatchedDecoder) -> None:

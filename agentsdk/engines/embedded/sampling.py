@@ -32,7 +32,8 @@ def sample(logits: Logits, rows_at_once: int) -> Iterator[tuple[Job, int, float]
         rows = list(by_row)
         for start in range(0, len(rows), rows_at_once):
             some = rows[start : start + rows_at_once]
-            yield from _sample_rows(logits.values[some], [by_row[row] for row in some], settings)
+            values = logits.values if len(some) == len(logits.values) else logits.values[some]
+            yield from _sample_rows(values, [by_row[row] for row in some], settings)
 
 
 def _sample_rows(

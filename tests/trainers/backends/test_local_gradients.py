@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from agentsdk_trainers.packing import logprobs
+from tests.tiny import BEYOND_PLAIN_ATTENTION
 from tests.trainers.backends.local_setup import (
     WeightedLoss,
     backend_gradient,
@@ -14,10 +15,8 @@ from tests.trainers.backends.local_setup import (
     packs_of,
     plain_gradient,
 )
-from tests.trainers.packing.samples import plain_scores, random_samples
+from tests.trainers.packing.samples import near_and_far_forks, plain_scores, random_samples
 
-LINEAR = {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
-LINEAR |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 SHARED = {
     "qwen2": {"tie_word_embeddings": False},
     "llama": {},
@@ -26,13 +25,9 @@ SHARED = {
     "cohere": {"logit_scale": 3.0},
     "gemma2": {"attn_logit_softcapping": None, "final_logit_softcapping": 1.0},
 }
+MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 8, "attn_layer_indices": [1]}
 UNSHARED = {
-    "mistral": ({"sliding_window": 10}, "sliding_window of 10"),
-    "qwen3_5_text": (
-        {"layer_types": ["linear_attention", "full_attention"], **LINEAR},
-        "recurrent",
-    ),
-    "lfm2": ({"layer_types": ["conv", "full_attention"]}, "some of its layers"),
+    "bamba": (MAMBA, "some of its layers"),
     "bloom": ({}, "attention code of its own"),
 }
 
@@ -64,6 +59,16 @@ def test_other_families_share_prefixes_with_their_own_logits_and_no_dropout(tiny
     assert_same_gradient(backend, plain, samples, packs_of(samples), WeightedLoss(0.3))
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("family", BEYOND_PLAIN_ATTENTION)
+def test_windows_caps_sinks_and_recurrent_layers_share_prefixes(tiny_model, family, recompute):
+    folder, samples = tiny_model(family, **BEYOND_PLAIN_ATTENTION[family]), near_and_far_forks()
+    backend = local_backend(folder, trainer={"activation_checkpointing": recompute})
+    plain = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    assert backend.shares_prefixes
+    assert_same_gradient(backend, plain, samples, packs_of(samples), WeightedLoss(0.3))
+
+
 @pytest.mark.parametrize("family", UNSHARED)
 def test_a_model_that_a_mask_cannot_steer_is_found_out_and_run_whole(tiny_model, family, caplog):
     overrides, reason = UNSHARED[family]
@@ -76,9 +81,13 @@ def test_a_model_that_a_mask_cannot_steer_is_found_out_and_run_whole(tiny_model,
         assert_same_gradient(backend, plain, samples, packs, WeightedLoss())
 
 
-def test_a_window_that_spans_the_context_is_no_obstacle(tiny_model):
-    folder = tiny_model("mistral", sliding_window=10)
+def test_a_window_that_only_the_mask_knows_is_an_obstacle_unless_it_spans_the_context(
+    tiny_model, caplog
+):
+    folder = tiny_model("llama", sliding_window=10)
     assert local_backend(folder, context_length=10).shares_prefixes
+    assert not local_backend(folder).shares_prefixes
+    assert "sliding window" in caplog.text
 
 
 def test_the_trial_finds_a_leak_between_branches_that_nothing_declares(tiny_model, monkeypatch):

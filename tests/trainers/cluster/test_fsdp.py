@@ -15,7 +15,15 @@ from agentsdk_trainers.backends.transformers.fsdp import FsdpBackend
 from agentsdk_trainers.backends.transformers.local import LocalBackend
 from agentsdk_trainers.cluster.planner import cost, plan_shares, share_packs
 from tests import parity
-from tests.tiny import save_tiny_model
+from tests.tiny import BEYOND_PLAIN_ATTENTION, save_tiny_model
+from tests.trainers.backends.local_setup import (
+    WeightedLoss,
+    distance,
+    flat,
+    packs_of,
+    plain_gradient,
+)
+from tests.trainers.packing.samples import near_and_far_forks
 
 pytestmark = pytest.mark.slow
 
@@ -41,7 +49,7 @@ def config_of(case, folder, backend):
 
 def open_case(case, folder, backend):
     config = config_of(case, folder, backend)
-    return backend(config, config.all_policies())
+    return backend(config, config.bases()[0])
 
 
 class OwnShare:
@@ -74,9 +82,31 @@ def memory_peaks(folder):
             grown.append(private_bytes() - before)
 
     config = parity.parity_config(str(folder / "large"), backend="fsdp")
-    backend = Measured(config, config.all_policies())
+    backend = Measured(config, config.bases()[0])
     grown += [private_bytes() - before for _ in backend.weights("default").stream()]
     return max(grown)
+
+
+def tree_gradient(model):
+    """One rank gets two packs. The other gets one, and then one that trains nothing."""
+    config = Config(
+        model=str(model),
+        data={"train": "unused"},
+        optim={"max_grad_norm": 1e9},
+        trainer={"backend": "fsdp"},
+    )
+    backend, gradients = FsdpBackend(config, config.bases()[0]), {}
+    assert backend.shares_prefixes
+
+    def read(*_):
+        for name, weight in backend._named_weights("default").items():
+            gradients[name] = weight.grad.full_tensor()
+
+    backend._optimizers["default"].register_step_pre_hook(read)
+    packs = packs_of(near_and_far_forks(), budget=164)
+    assert len(packs) == 3
+    OwnShare(backend).update("default", packs, WeightedLoss(0.3), 0.0)
+    return flat(gradients)
 
 
 def run_rank(rank, folder):
@@ -86,6 +116,7 @@ def run_rank(rank, folder):
     for case in CASES:
         backend = open_case(case, folder, FsdpBackend)
         results[case] = parity.trace(OwnShare(backend), parity.parity_packs(), folder / case)
+    results["gradients"] = {name: tree_gradient(folder / name) for name in BEYOND_PLAIN_ATTENTION}
     results["memory"] = memory_peaks(folder)
 
     backend = open_case("qwen3", folder, FsdpBackend)
@@ -106,6 +137,8 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("fsdp")
     save_tiny_model(folder / "qwen3", "qwen3")
     save_tiny_model(folder / "llama", "llama", tie_word_embeddings=False)
+    for family, overrides in BEYOND_PLAIN_ATTENTION.items():
+        save_tiny_model(folder / family, family, **overrides)
     large = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 24}
     model = AutoModelForCausalLM.from_pretrained(save_tiny_model(folder / "wide", **large))
     model.bfloat16().save_pretrained(folder / "large")
@@ -133,6 +166,13 @@ def test_two_ranks_agree_with_the_local_back_end(case, folder, ranks, tmp_path):
     if "bfloat16" in case:
         expected.start = ranks[case].start  # an adapter's first values are rounded differently
     parity.assert_agrees(ranks[case], expected, ROUGH if "bfloat16" in case else parity.LIMITS)
+
+
+@pytest.mark.parametrize("family", BEYOND_PLAIN_ATTENTION)
+def test_the_gradient_of_trees_on_two_ranks_is_the_sample_by_sample_one(family, folder, ranks):
+    plain = AutoModelForCausalLM.from_pretrained(folder / family, attn_implementation="eager")
+    expected = plain_gradient(plain, near_and_far_forks(), WeightedLoss(0.3))
+    assert distance(ranks["gradients"][family], expected) < 1e-5
 
 
 def test_a_checkpoint_loads_at_another_number_of_ranks(folder, ranks, local):

@@ -41,6 +41,19 @@ def random_samples(seed, groups=3, n=4, longest=12):
     return samples
 
 
+def near_and_far_forks():
+    """Forks at depths 2, 4, 90 and 93, with branches of 1 to 70 tokens, and a second root."""
+    rng = random.Random(0)
+
+    def ids(count):
+        return rng.choices(range(256), k=count)
+
+    stem, more = ids(90), ids(3)
+    prompts = [stem[:2], stem[:4], stem, stem, stem + more, stem + more, ids(3)]
+    replies = [(ids(length), 1.0) for length in (20, 3, 71, 2, 4, 30, 9)]
+    return list(map(make_sample, range(len(prompts)), prompts, replies))
+
+
 def plain_scores(model, sample):
     """The logprob and entropy of each trained token."""
     ids, trained = torch.tensor(sample.token_ids), torch.tensor(sample.loss_mask[1:]).bool()

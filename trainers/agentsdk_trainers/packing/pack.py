@@ -36,3 +36,9 @@ class Pack:
     temperatures: Floats
     columns: dict[str, Floats] = field(default_factory=dict)
     """What the loss needs, such as advantages. A back end only carries them."""
+
+    def ancestors(self, node: int) -> Ints:
+        return np.flatnonzero(self.ends[:node] > node)
+
+    def leaves(self) -> Ints:
+        return np.flatnonzero(self.ends == np.arange(1, len(self.ends) + 1))

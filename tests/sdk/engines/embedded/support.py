@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from agentsdk.config import Config, Sampling
 from agentsdk.engines.base import Request
 from agentsdk.engines.embedded import EmbeddedEngine
+from agentsdk.engines.embedded.decoder import Job
 
 
 def engine_for(folder, model=None, **keys):
@@ -55,6 +56,22 @@ def assert_true_logprobs(model, requests, replies, tolerance=1e-4):
         chosen = torch.tensor(reply.token_ids)[:, None]
         expected = plain_logprobs(model, request, reply).gather(-1, chosen)[:, 0]
         torch.testing.assert_close(torch.tensor(reply.logprobs), expected, atol=tolerance, rtol=0)
+
+
+@torch.no_grad()
+def assert_plain_logits(decoder, prompts):
+    """Step the decoder until each prompt has two more tokens, and check all the logits."""
+    jobs = [Job(ask(prompt), list(prompt)) for prompt in prompts]
+    while jobs:
+        for logits in decoder.step(list(jobs)):
+            for row, sharers in zip(*logits, strict=True):
+                for job in sharers:
+                    expected = decoder.model(torch.tensor([job.token_ids])).logits[0, -1]
+                    torch.testing.assert_close(row, expected, atol=1e-4, rtol=0)
+                    job.token_ids.append(len(job.token_ids) % 2)
+                    if len(job.token_ids) == len(job.request.token_ids) + 2:
+                        decoder.release(job)
+                        jobs.remove(job)
 
 
 def count_rows(module):

@@ -11,6 +11,7 @@ from tests.sdk.engines.embedded.support import (
     plain_model,
     tokens,
 )
+from tests.tiny import BEYOND_PLAIN_ATTENTION
 
 pytestmark = pytest.mark.anyio
 
@@ -20,16 +21,10 @@ BATCHED = {
     "qwen2": {},
     "llama": {"tie_word_embeddings": False},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
-    "mistral": {"sliding_window": 16},
-    "gemma3_text": {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
     "qwen3_moe": EXPERTS,
-}
-ONE_AT_A_TIME = {
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "mamba": {"state_size": 4},
-    "gemma2": {"attn_logit_softcapping": 50.0},
-    "bloom": {},
-}
+} | BEYOND_PLAIN_ATTENTION
+ONE_AT_A_TIME = {"mamba": {"state_size": 4}, "bloom": {}}
+ALONE_IF_DETERMINISTIC = {"qwen3_moe", "gpt_oss", "qwen3_5_text", "qwen3_next", "lfm2"}
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -42,7 +37,7 @@ async def test_logprobs_are_those_of_transformers(tiny_model, caplog, family, de
         requests.append(ask(requests[0].token_ids + replies[0].token_ids + tokens(4)))
         replies.append(await engine.generate(requests[-1]))
     assert_true_logprobs(plain_model(folder), requests, replies)
-    alone = family in ONE_AT_A_TIME or (deterministic and family == "qwen3_moe")
+    alone = family in ONE_AT_A_TIME or (deterministic and family in ALONE_IF_DETERMINISTIC)
     assert ("one request at a time" in caplog.text) == alone
     assert "whole sequence" not in caplog.text
 

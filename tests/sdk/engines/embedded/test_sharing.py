@@ -7,12 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentsdk.engines.embedded import batched
-from agentsdk.engines.embedded.attention import Run, plan_blocks
 from agentsdk.engines.embedded.batched import BatchedDecoder
-from agentsdk.engines.embedded.decoder import Job
 from agentsdk.errors import EngineError
 from tests.sdk.engines.embedded.support import (
     ask,
+    assert_plain_logits,
     assert_true_logprobs,
     branching_requests,
     count_rows,
@@ -105,31 +104,10 @@ async def test_a_long_prompt_is_run_in_chunks(tiny_model, model, monkeypatch):
     assert_true_logprobs(model, requests, replies)
 
 
-def test_a_group_reads_its_prompt_once_and_apart_from_other_groups():
-    def run(group, sample):
-        slots = torch.tensor([*range(1000 * group, 1000 * group + 800), 5000 + 8 * group + sample])
-        return Run(slots.numpy(), 1, 8 * group + sample)
-
-    runs = [run(group, sample) for sample in range(8) for group in range(2)]
-    blocks = plan_blocks(runs, 2000, torch.device("cpu"))
-    assert [(len(block.rows), len(block.slots)) for block in blocks] == [(8, 808), (8, 808)]
-
-
 @settings(max_examples=20)
 @given(st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=7), min_size=1, max_size=6))
 def test_any_tree_under_eviction_gives_the_plain_logits(module_model, prompts):
-    decoder = BatchedDecoder(module_model, torch.float32, capacity=9)
-    jobs = [Job(ask(prompt), list(prompt)) for prompt in prompts]
-    while jobs:
-        for logits in decoder.step(list(jobs)):
-            for row, sharers in zip(*logits, strict=True):
-                for job in sharers:
-                    expected = module_model(torch.tensor([job.token_ids])).logits[0, -1]
-                    torch.testing.assert_close(row, expected, atol=1e-4, rtol=0)
-                    job.token_ids.append(len(job.token_ids) % 2)
-                    if len(job.token_ids) == len(job.request.token_ids) + 2:
-                        decoder.release(job)
-                        jobs.remove(job)
+    assert_plain_logits(BatchedDecoder(module_model, torch.float32, capacity=9), prompts)
 
 
 async def test_deterministic_replies_ignore_timing_order_and_cache(tiny_model, model):

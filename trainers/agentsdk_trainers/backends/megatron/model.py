@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from agentsdk.config.trainer import TrainerConfig
+from agentsdk.models.attention import AttentionOptions
 from agentsdk.models.devices import Device
 from agentsdk_trainers.backends.megatron.layout import Layout, Piece
 from agentsdk_trainers.packing.attention import Attention, tree_attention
@@ -117,7 +118,7 @@ class _TreeAttention(nn.Module):
     ) -> Tensor:
         """Megatron's tensors are [nodes, 1, heads, head size]."""
         query, key, value = (x.permute(1, 2, 0, 3) for x in (query, key, value))
-        output = named["attention_bias"](query, key, value, self._scale)
+        output = named["attention_bias"](query, key, value, AttentionOptions(self._scale))
         return output.permute(2, 0, 1, 3).flatten(2)
 
 

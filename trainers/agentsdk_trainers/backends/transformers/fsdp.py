@@ -40,7 +40,7 @@ class FsdpBackend(LocalBackend):
 
     def _load(self, base: Base) -> PackModel:
         model = load_model(base, HOST, _AS_STORED, self.config.seed)
-        packed = PackModel(model, self.device, self.dtype)
+        packed = self._for_packs(model)
         # The root takes the embeddings and the output layer, which may be one tensor.
         for unit in [*packed.layers, packed]:
             self._shard(unit)

@@ -33,9 +33,7 @@ class LocalBackend:
         self.device = find_device(config.trainer.device)
         self.dtype = self.device.dtype(config.trainer.dtype)
         self.base_dtype = torch.float32 if base.trains_all_weights else self.dtype
-        self._packed = (
-            self._load(base) if model is None else PackModel(model.eval(), self.device, self.dtype)
-        )
+        self._packed = self._load(base) if model is None else self._for_packs(model.eval())
         self._reference: PackModel | None = None
         self.model: nn.Module | None = self._packed.model
         self.shares_prefixes = check_sharing(self._packed, base.context_length)
@@ -96,8 +94,11 @@ class LocalBackend:
         self._reference = None
 
     def _load(self, base: Base) -> PackModel:
-        model = load_model(base, self.device, self.base_dtype, self.config.seed)
-        return PackModel(model, self.device, self.dtype)
+        return self._for_packs(load_model(base, self.device, self.base_dtype, self.config.seed))
+
+    def _for_packs(self, model: nn.Module) -> PackModel:
+        deterministic = self.base.engine.deterministic
+        return PackModel(model, self.device, self.dtype, deterministic=deterministic)
 
     def _total(self, metrics: dict[str, float]) -> dict[str, float]:
         """The sums over all ranks."""

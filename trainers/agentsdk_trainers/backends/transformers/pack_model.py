@@ -1,71 +1,61 @@
 """Run packs through a stock transformers model."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AttentionInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from agentsdk.errors import ConfigError
+from agentsdk.models.attention import AttentionOptions
 from agentsdk.models.devices import Device
-from agentsdk.models.loading import SCORE_OPTIONS
-from agentsdk_trainers.packing.attention import Attention, ancestors, leaves, tree_attention
+from agentsdk.models.products import replacing_forwards, training_forwards
+from agentsdk.models.segments import Segments
+from agentsdk.models.steering import Ancestry, prepare_steering, steering
+from agentsdk_trainers.packing.attention import tree_attention
 from agentsdk_trainers.packing.logprobs import TokenScores, chunk_rows, token_scores
 from agentsdk_trainers.packing.pack import Pack
 
-_TREE_ATTENTION = "agentsdk_tree"
 
+class _PackAncestry(Ancestry):
+    def __init__(self, pack: Pack, device: Device) -> None:
+        super().__init__()
+        self._pack, self._device = pack, device
+        self._attention = tree_attention(pack, device)
 
-@dataclass
-class Tree:
-    """What the model hands down to its attention layers, and what they asked of it."""
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
+        return self._attention(query, key, value, options)
 
-    attend: Attention
-    calls: int = 0
-    ignored: set[str] = field(default_factory=set)
-
-
-def _attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    scaling: float | None = None,
-    tree: Tree | None = None,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    if tree is None:  # The model drops keyword arguments. `tree.calls` gives that away.
-        return value.new_zeros(*query.shape[:3], value.shape[3]).transpose(1, 2).contiguous(), None
-    tree.calls += 1
-    asked = {"attention_mask": attention_mask} | {key: options.get(key) for key in SCORE_OPTIONS}
-    tree.ignored.update(name for name, option in asked.items() if option is not None)
-    return tree.attend(query, key, value, scaling).transpose(1, 2).contiguous(), None
-
-
-AttentionInterface.register(_TREE_ATTENTION, _attention)
+    @functools.cached_property
+    def segments(self) -> Segments:
+        return Segments(self._pack.parents, torch.device(self._device.type))
 
 
 class PackModel(nn.Module):
     """A causal model whose one call takes a pack and gives its scores, inside `running`.
 
     With `as_tree` off, each path of the pack is a row of a padded batch, under the model's own
-    attention. That is right for every causal model.
+    attention. That is right for every causal model. With `deterministic`, no kernel is chosen by
+    timing it.
     """
 
-    def __init__(self, model: Any, device: Device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, model: Any, device: Device, dtype: torch.dtype, *, deterministic: bool = False
+    ) -> None:
         super().__init__()
         self.model, self.device, self.dtype = model, device, dtype
         self.as_tree = True
-        self.last_tree: Tree | None = None
-        self._own_attention = model.config._attn_implementation
+        self.last_tree: Ancestry | None = None
+        prepare_steering(model)
+        measure = not (deterministic or device.accelerator)
+        self._linears = training_forwards(model, dtype, measure=measure)
         self._rows = chunk_rows(model.config.get_text_config().vocab_size, device)
 
     @property
@@ -82,12 +72,13 @@ class PackModel(nn.Module):
                 "trainer.activation_checkpointing; turn it off."
             )
         with ExitStack() as stack:
-            stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
-            config._attn_implementation = _TREE_ATTENTION if self.as_tree else self._own_attention
+            stack.enter_context(replacing_forwards(self._linears))
+            if self.as_tree:
+                stack.enter_context(steering(config))
             # transformers' own checkpointing needs training mode, which turns dropout on.
             for layer in self.layers if recompute else ():
                 again = functools.partial(checkpoint, layer.forward, use_reentrant=False)
-                stack.enter_context(_forward_replaced(layer, again))
+                stack.enter_context(replacing_forwards({layer: again}))
             yield
 
     def forward(self, pack: Pack, entropy: bool = False) -> TokenScores:
@@ -97,17 +88,17 @@ class PackModel(nn.Module):
             return token_scores(head, hidden, pack, rows=self._rows, entropy=entropy)
 
     def _run_tree(self, pack: Pack) -> tuple[Tensor, type]:
-        self.last_tree = Tree(tree_attention(pack, self.device))
+        self.last_tree = _PackAncestry(pack, self.device)
         output = self.model.get_decoder()(
             input_ids=self._tensor(pack.tokens[None]),
             position_ids=self._tensor(pack.positions[None]),
             use_cache=False,
-            tree=self.last_tree,
+            ancestry=self.last_tree,
         )
         return output.last_hidden_state.squeeze(0), type(output)
 
     def _run_padded(self, pack: Pack) -> tuple[Tensor, type]:
-        paths = [np.append(ancestors(pack, leaf), leaf) for leaf in leaves(pack)]
+        paths = [np.append(pack.ancestors(leaf), leaf) for leaf in pack.leaves()]
         # Padding on the right needs no mask: no real token comes after it.
         ids = np.zeros((len(paths), max(map(len, paths))), np.int64)
         row_of = np.empty_like(pack.tokens)
@@ -120,22 +111,10 @@ class PackModel(nn.Module):
     def _logits(self, output_type: type, hidden: Tensor) -> Tensor:
         """The model's own forward with its decoder cut out: any cap or scale is then its own."""
         output = output_type(last_hidden_state=hidden[None])
-        with _forward_replaced(self.model.get_decoder(), lambda *args, **kwargs: output):
+        with replacing_forwards({self.model.get_decoder(): lambda *args, **kwargs: output}):
             unused_ids = self._tensor([[0]])
             logits: Tensor = self.model(input_ids=unused_ids, use_cache=False).logits
         return logits.squeeze(0)
 
     def _tensor(self, array: object) -> Tensor:
         return torch.tensor(array, device=self.device.type)
-
-
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    before = vars(module).get("forward")
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if before is not None:
-            vars(module)["forward"] = before

@@ -15,7 +15,7 @@ _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.3}
 
 def check_sharing(model: PackModel, context_length: int | None) -> bool:
     """Set `model.as_tree`, and say why where it must be off."""
-    obstacle = _declared_obstacle(model, context_length) or _measured_obstacle(model)
+    obstacle = _obstacle(model, context_length)
     if obstacle:
         warn_once(
             f"{model.model.config.name_or_path} cannot share prefixes in training: {obstacle}. "
@@ -25,21 +25,13 @@ def check_sharing(model: PackModel, context_length: int | None) -> bool:
     return model.as_tree
 
 
-def _declared_obstacle(model: PackModel, context_length: int | None) -> str | None:
-    config = model.model.config.get_text_config()
-    if not model.model.is_backend_compatible():
-        return "it is recurrent or has attention code of its own"
-    # A short probe cannot show a window, and one that spans the context hides nothing.
-    longest = context_length or getattr(config, "max_position_embeddings", None)
-    for name in ("sliding_window", "attention_chunk_size"):
-        if (window := getattr(config, name, None)) and window < (longest or np.inf):
-            return f"its {name} of {window} tokens is shorter than the context"
-    return None
-
-
 @torch.no_grad()
-def _measured_obstacle(model: PackModel) -> str | None:
+def _obstacle(model: PackModel, context_length: int | None) -> str | None:
     config = model.model.config.get_text_config()
+    kinds = getattr(config, "layer_types", None) or ()
+    # Qwen3.5 and its kin do not declare this, although their attention layers qualify.
+    if not (model.model.is_backend_compatible() or "linear_attention" in kinds):
+        return "it is recurrent or has attention code of its own"
     # FlexAttention takes over only in packs of some hundred nodes, and it must be tried too.
     pack, logprobs = _probe(config.vocab_size, 64 if model.device.flex_attention else 5), {}
     for as_tree in (False, True):
@@ -47,10 +39,9 @@ def _measured_obstacle(model: PackModel) -> str | None:
         with model.running():
             logprobs[as_tree] = model(pack).logprobs
     assert model.last_tree is not None
-    if model.last_tree.calls < config.num_hidden_layers:
-        return "some of its layers are recurrent or have attention code of their own"
-    if model.last_tree.ignored:
-        return f"its attention needs {', '.join(sorted(model.last_tree.ignored))}"
+    longest = context_length or getattr(config, "max_position_embeddings", None) or np.inf
+    if obstacle := model.last_tree.obstacle(config, longest):
+        return obstacle
     gap = (logprobs[True] - logprobs[False]).abs().mean().item()
     if not gap <= _TOLERANCE[model.dtype]:
         return f"in a trial, a tree's logprobs were off by {gap:.2g}"

@@ -1,0 +1,183 @@
+"""The one place that chooses how a linear layer multiplies.
+
+torch's own float32 product goes through its BLAS, which on some processors runs at half of oneDNN's
+rate. So a process times both, once. They round differently: a run that must repeat exactly passes
+`measure=False` and always gets torch's own.
+"""
+
+import functools
+import timeit
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import linear
+
+from agentsdk.common.log import logger
+from agentsdk.models.devices import HOST
+
+Forwards = dict[nn.Module, Callable[..., Any]]
+
+_LEAST_WEIGHTS = 2**16
+"""A smaller layer gains less than oneDNN's call costs."""
+_PACKED_BYTES = 2**31
+"""The most memory for packed copies of weights. Further layers are multiplied as they are."""
+_DECODING_ROWS, _TRAINING_ROWS = 16, 256
+_GRADIENT_ROWS = 2048
+"""Rows of a weight's gradient in one product, so that transposing its input stays in the cache."""
+
+
+class Product(NamedTuple):
+    name: str
+    multiply: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    prepare: Callable[[Tensor], Tensor] = Tensor.detach
+    """Turns a weight into the form that `multiply` takes."""
+
+
+def training_forwards(model: nn.Module, dtype: torch.dtype, *, measure: bool) -> Forwards:
+    """Faster forward methods for the model's linear layers, with gradients."""
+    layers = [layer for layer in _linear_layers(model) if _worth_measuring(layer)]
+    # torch itself gives bfloat16 products to oneDNN.
+    if not (measure and layers and dtype == torch.float32):
+        return {}
+    product = fastest((_OWN, _TRAINING), dtype, _TRAINING_ROWS)
+    return {} if product is _OWN else {x: functools.partial(_forward, product, x) for x in layers}
+
+
+def decoding_forwards(model: nn.Module, dtype: torch.dtype, *, measure: bool) -> Forwards:
+    """The same without gradients, for one version of the weights.
+
+    The methods hold copies of the weights, cast and packed once. Drop them when the weights change.
+    """
+    forwards: Forwards = {}
+    room = _PACKED_BYTES
+    for layer in _linear_layers(model):
+        product, size = _OWN, layer.weight.numel() * dtype.itemsize
+        if measure and _worth_measuring(layer):
+            product = fastest((_OWN, _PACKED if size <= room else _ONEDNN), dtype, _DECODING_ROWS)
+            room -= size if product is _PACKED else 0
+        if product is not _OWN or layer.weight.dtype != dtype:
+            weight = product.prepare(layer.weight.detach().to(dtype))
+            bias = None if layer.bias is None else layer.bias.detach().to(dtype)
+            forwards[layer] = functools.partial(_decode, product, weight, bias)
+    return forwards
+
+
+@contextmanager
+def replacing_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    """Give modules other forward methods inside this block."""
+    before = {module: vars(module).get("forward") for module in forwards}
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module, own in before.items():
+            del vars(module)["forward"]
+            if own is not None:
+                vars(module)["forward"] = own
+
+
+@functools.cache
+def fastest(products: tuple[Product, ...], dtype: torch.dtype, rows: int) -> Product:
+    """The product with the highest rate here. The first wins unless another is a tenth faster."""
+    if not _has_onednn(dtype):
+        return products[0]
+    rates = measure_rates(products, dtype, rows)
+    rates[products[0]] *= 1.1
+    best = max(products, key=rates.__getitem__)
+    logger.debug("Products of %d rows in %s use %s.", rows, dtype, best.name)
+    return best
+
+
+def measure_rates(
+    products: tuple[Product, ...], dtype: torch.dtype, rows: int
+) -> dict[Product, float]:
+    """Operations a second in the best of a few trials, which the products take by turns."""
+    # Few rows are bound by reading the weights, so those must not all fit a core's cache.
+    weights = torch.ones(max(1, 128 // rows), 1024, 1024, dtype=dtype)
+    states = torch.ones(rows, 1024, dtype=dtype)
+
+    def trial(product: Product) -> Callable[[], object]:
+        prepared = [product.prepare(weight) for weight in weights]
+        return lambda: [product.multiply(states, weight, None) for weight in prepared]
+
+    trials = [trial(product) for product in products]
+    seconds = [[timeit.timeit(trial, number=1) for trial in trials] for _ in range(8)]
+    operations = 2 * rows * weights.numel()
+    by_product = zip(products, zip(*seconds, strict=True), strict=True)
+    return {product: operations / min(own) for product, own in by_product}
+
+
+def _linear_layers(model: nn.Module) -> list[nn.Linear]:
+    """Those that nobody has changed: a subclass or a hook may hold its weight in another form."""
+    return [x for x in model.modules() if type(x) is nn.Linear and "forward" not in vars(x)]
+
+
+def _worth_measuring(layer: nn.Linear) -> bool:
+    return layer.weight.device.type == HOST.type and layer.weight.numel() >= _LEAST_WEIGHTS
+
+
+def _has_onednn(dtype: torch.dtype) -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32
+
+
+def _forward(product: Product, layer: nn.Linear, states: Tensor) -> Tensor:
+    # The weight is looked up at each call, since FSDP swaps it.
+    return product.multiply(states, layer.weight, layer.bias)
+
+
+def _decode(product: Product, weight: Tensor, bias: Tensor | None, states: Tensor) -> Tensor:
+    return product.multiply(states.to(weight.dtype), weight, bias)
+
+
+def _onednn(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not states.numel():  # oneDNN refuses an empty product.
+        return states.new_zeros(*states.shape[:-1], weight.shape[0])
+    output: Tensor = torch.ops.mkldnn._linear_pointwise(states, weight, bias, "none", [], "")
+    return output
+
+
+def _pack(weight: Tensor) -> Tensor:
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _DECODING_ROWS)
+    return packed
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(states if ctx.needs_input_grad[1] else None, weight)
+        return _onednn(states, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (states, weight), rows = ctx.saved_tensors, upstream.flatten(0, -2)
+        of_states, of_weight, of_bias = ctx.needs_input_grad
+        return (
+            _onednn(upstream, weight.T) if of_states else None,
+            _weight_gradient(rows, states.flatten(0, -2)) if of_weight else None,
+            rows.sum(0) if of_bias else None,
+        )
+
+
+def _weight_gradient(upstream: Tensor, states: Tensor) -> Tensor:
+    if upstream.shape[1] <= _GRADIENT_ROWS:
+        return _onednn(upstream.T, states.T)
+    gradient = states.new_empty(upstream.shape[1], states.shape[1])
+    for part, own in zip(*(x.split(_GRADIENT_ROWS) for x in (gradient, upstream.T)), strict=True):
+        part.copy_(_onednn(own, states.T))
+    return gradient
+
+
+_OWN = Product("torch's own", linear)
+_ONEDNN = Product("oneDNN", _onednn)
+_PACKED = Product("oneDNN on packed weights", _onednn, _pack)
+_TRAINING = Product("oneDNN", _OneDnnLinear.apply)
