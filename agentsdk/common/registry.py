@@ -25,6 +25,16 @@ class Registry(Generic[T]):
         self.kind = kind
         self._group = group or f"agentsdk.{kind}s"
         self._items: dict[str, Any] = {}
+        self._builtins: dict[str, Any] = {}
+
+    def register_builtin(self, name: str) -> Callable[[Registered], Registered]:
+        """For a name of ours that users may have taken already: theirs wins."""
+
+        def decorate(item: Registered) -> Registered:
+            self._builtins[name] = item
+            return item
+
+        return decorate
 
     def register(self, name: str) -> Callable[[Registered], Registered]:
         """A decorator that gives a class or function a name for use in a config.
@@ -53,11 +63,11 @@ class Registry(Generic[T]):
         return decorate
 
     def names(self) -> list[str]:
-        return sorted({*self._items, *self._entry_points})
+        return sorted({*self._builtins, *self._items, *self._entry_points})
 
     def name_of(self, item: T) -> str:
         """The registered name of `item`, or else its own."""
-        names = (name for name, known in self._items.items() if known is item)
+        names = (name for name, known in (self._builtins | self._items).items() if known is item)
         return next(names, getattr(item, "__name__", type(item).__name__))
 
     def resolve(self, spec: str) -> T:
@@ -66,12 +76,13 @@ class Registry(Generic[T]):
             if others:
                 raise self._taken(spec, first.value, others[0].value)
             self._items[spec] = first.load()
-        if spec not in self._items and ":" not in spec:
+        known = self._builtins | self._items
+        if spec not in known and ":" not in spec:
             raise ConfigError(
                 f"There is no {self.kind} named {spec!r}.{did_you_mean(spec, self.names())} "
                 f"Use one of {', '.join(self.names())}, or point to your own as file.py:Name."
             )
-        item: T = self._items[spec] if spec in self._items else load_object(spec)
+        item: T = known[spec] if spec in known else load_object(spec)
         return item
 
     @functools.cached_property

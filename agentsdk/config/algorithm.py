@@ -1,8 +1,8 @@
 """The `algorithm.*` and `optim.*` keys."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from agentsdk.config.section import Section
 
@@ -26,13 +26,17 @@ class AlgorithmConfig(Section):
     pool_roles: bool = False
     """Compare a chat with all its group's chats of the same policy, whatever their role."""
     loss: str = "ppo"
-    """The policy loss: `ppo`, `gspo`, or your own."""
+    """The policy loss: `ppo`, `gspo`, `cispo`, `sapo`, `dppo`, or your own."""
     clip_low: float = Field(0.2, ge=0, le=1)
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: float = Field(0.2, ge=0)
     """The probability ratio is clipped above at 1 plus this."""
     dual_clip: float = Field(3.0, gt=1)
     """PPO: the most that the ratio counts for where the advantage is negative."""
+    sapo_tau_positive: float = Field(1.0, gt=0)
+    """SAPO: temperature of the gate where the advantage is positive."""
+    sapo_tau_negative: float = Field(1.05, gt=0)
+    """SAPO: temperature of the gate where the advantage is negative."""
     kl_coef: float = Field(0.0, ge=0)
     """Weight of the KL divergence from the model as first loaded."""
     kl_kind: Literal["k1", "k2", "k3"] = "k3"
@@ -49,8 +53,20 @@ class AlgorithmConfig(Section):
     """Weigh each token's loss by the trainer's probability over the engine's, or each sample's."""
     importance_cap: float = Field(2.0, ge=1)
     """Importance weights are truncated at this."""
+    importance_mask: tuple[float, float] | None = None
+    """IcePop: bounds such as `[0.5, 5]`. Weights outside them become 0, and none is truncated."""
     max_unknown_logprobs: float = Field(0.25, ge=0, le=1)
     """The run stops when more than this share of a step's engine logprobs are lost."""
+    options: dict[str, Any] = {}
+    """Settings for your own estimator or loss, which reads them as `config.options`."""
+
+    @model_validator(mode="after")
+    def _mask_fits(self) -> Self:
+        if self.importance_mask and self.importance == "none":
+            raise ValueError('importance_mask needs importance = "token" or "sequence"')
+        if self.importance_mask and not self.importance_mask[0] < 1 < self.importance_mask[1]:
+            raise ValueError("importance_mask is a bound below 1 and one above, such as [0.5, 5]")
+        return self
 
 
 class OptimConfig(Section):

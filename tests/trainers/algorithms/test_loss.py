@@ -5,8 +5,10 @@ import pytest
 import torch
 from pytest import approx
 
+from agentsdk import ConfigError, load_config
 from agentsdk.config import AlgorithmConfig
-from agentsdk_trainers.algorithms.loss import Objective, loss_weights
+from agentsdk_trainers import register_loss
+from agentsdk_trainers.algorithms.loss import LOSSES, Objective, loss_weights
 from agentsdk_trainers.packing.trees import build_packs
 from tests.trainers.algorithms.builders import chat, reference, rollouts, samples_of
 
@@ -112,3 +114,46 @@ def test_a_loss_in_a_file_is_found_by_another_process_too(tmp_path):
     )
     loss, *_ = evaluate([[-1.0, -2.0]], [2], loss=f"{tmp_path}/mine.py:reinforce")
     assert loss == approx(3)
+
+
+def test_dppo_bounds_the_change_in_probability_from_the_engines():
+    def logs(*probabilities):
+        return [[math.log(probability)] for probability in probabilities]
+
+    _, sums, gradient = evaluate(
+        logs(0.03, 0.75, 0.25, 0.25, 0.75),
+        [1, 1, 1, -1, -1],
+        columns={
+            "old": logs(0.01, 0.6, 0.5, 0.3, 0.5),
+            "engine": [*logs(0.01, 0.5, 0.5, 0.5), [math.nan]],
+        },
+        loss="dppo",
+        aggregation="token-mean",
+    )
+    # A rare token may triple. A move of 0.25 stops a token only in its advantage's direction.
+    assert gradient == approx([-3 / 5, 0, -0.5 / 5, 0, 1.5 / 5])
+    assert sums["pg_clipfrac"] == 2
+
+
+def test_a_users_loss_wins_its_name_and_gets_its_options_and_the_engines_logprobs(monkeypatch):
+    monkeypatch.setattr(LOSSES, "_items", dict(LOSSES._items))
+    mine = register_loss("cispo")(scaled_gap)
+    assert LOSSES.resolve("cispo") is mine
+    keys = {"model": "none", "data": {"train": "none"}}
+    options = load_config(keys, ["algorithm.options.scale=2.5"]).algorithm.options
+    engine = {"engine": [[-3.0, math.nan]]}
+    loss, *_ = evaluate(
+        [[-1.0, -2.0]], [0], columns=engine, loss="cispo", options=options, importance="none"
+    )
+    assert loss == approx(2.5 * (2 + 0) / 2)
+
+
+def scaled_gap(tokens, config):
+    return config.options["scale"] * (tokens.logprobs - tokens.engine_logprobs), {}
+
+
+@pytest.mark.parametrize("override", ["importance_mask=[2,5]", "importance=none"])
+def test_an_importance_mask_that_cannot_work_is_refused(override):
+    keys = {"model": "none", "data": {"train": "none"}, "algorithm": {"importance_mask": [0.5, 2]}}
+    with pytest.raises(ConfigError, match="importance_mask"):
+        load_config(keys, [f"algorithm.{override}"])

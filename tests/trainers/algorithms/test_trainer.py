@@ -256,3 +256,13 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(open_trainer):
     with pytest.raises(RunError, match="not finite in 3 updates in a row"):
         trainer.update_policy(batch)
     assert all(map(torch.equal, trainer.backend.model.parameters(), plain.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("mode", "solver"), [("rollout-mean", (9 / 10 + 1 / 2) / 2), ("seq-mean-token-mean", 0.5)]
+)
+def test_each_roles_share_of_the_loss_weight_is_reported(mode, solver):
+    outcomes = ([chat(r, length=n), chat(r, "critic", length=1)] for r, n in ((0, 9), (1, 1)))
+    metrics, _ = update(rollouts(*outcomes), algorithm={"aggregation": mode})
+    shares = [metrics[f"train/loss_share/{role}"] for role in ("solver", "critic")]
+    assert shares == approx([solver, 1 - solver])

@@ -15,6 +15,7 @@ from agentsdk.records import Sample
 from agentsdk_trainers.packing.pack import Pack
 
 _MAX_LOG_RATIO = 20.0  # keeps every exponential finite
+_DPPO_MAX_RATIO = 20.0
 SAMPLE_COLUMN = "sample/"
 """In a pack, this prefix keeps the names of `Sample.columns` apart from the trainer's own."""
 
@@ -40,6 +41,13 @@ class Tokens:
     """The number of each token's sample within the pack."""
     columns: dict[str, Tensor] = field(default_factory=dict)
     """`Sample.columns`. A column is NaN on the samples of the step that lack it."""
+    engine_logprobs: Tensor = None  # type: ignore[assignment]
+    """As the engine sampled them. Where it gave none, `old_logprobs` stand in."""
+
+    def __post_init__(self) -> None:
+        engine, old = self.engine_logprobs, self.old_logprobs
+        known = old if engine is None else torch.where(engine.isnan(), old, engine)
+        object.__setattr__(self, "engine_logprobs", known)
 
     @property
     def log_ratio(self) -> Tensor:
@@ -105,6 +113,30 @@ def gspo(tokens: Tokens, config: AlgorithmConfig) -> Terms:
     return _clipped(tokens.sample_mean(tokens.log_ratio).exp(), tokens.advantages, config)
 
 
+@LOSSES.register_builtin("cispo")
+def cispo(tokens: Tokens, config: AlgorithmConfig) -> Terms:
+    """REINFORCE weighted by the truncated ratio, so that a clipped token keeps its gradient."""
+    ratio, cap = tokens.log_ratio.exp().detach(), 1 + config.clip_high
+    losses = -ratio.clamp(max=cap) * tokens.advantages * tokens.logprobs
+    return losses, {"pg_clipfrac": ratio > cap}
+
+
+@LOSSES.register_builtin("sapo")
+def sapo(tokens: Tokens, config: AlgorithmConfig) -> Terms:
+    """A sigmoid gate on the ratio, with slope 1 at ratio 1, in place of the clip."""
+    tau = torch.where(tokens.advantages > 0, config.sapo_tau_positive, config.sapo_tau_negative)
+    return -tokens.advantages * 4 / tau * torch.sigmoid(tau * tokens.log_ratio.expm1()), {}
+
+
+@LOSSES.register_builtin("dppo")
+def dppo(tokens: Tokens, config: AlgorithmConfig) -> Terms:
+    """Stops a token once its probability, not its ratio, has moved too far from the engine's."""
+    moved = tokens.logprobs.exp() - tokens.engine_logprobs.exp()
+    stopped = torch.where(tokens.advantages > 0, moved > config.clip_high, moved < -config.clip_low)
+    ratio = tokens.log_ratio.exp().detach().clamp(max=_DPPO_MAX_RATIO)
+    return -ratio * ~stopped * tokens.advantages * tokens.logprobs, {"pg_clipfrac": stopped}
+
+
 def _clipped(ratio: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Terms:
     plain = -advantages * ratio
     clipped = -advantages * ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
@@ -146,7 +178,7 @@ class Objective:
         self.config = config
         self.needs_entropy = config.entropy_coef > 0
         function = LOSSES.resolve(config.loss)
-        self.zero_without_advantage = function in (ppo, gspo) and not (
+        self.zero_without_advantage = function in (ppo, gspo, cispo, sapo, dppo) and not (
             config.kl_coef or config.entropy_coef
         )
         # Another process can find a function in a file only by loading that file itself.
@@ -167,12 +199,13 @@ class Objective:
             if name.startswith(SAMPLE_COLUMN)
         }
         places = torch.as_tensor(samples).to(old.device)
-        tokens = Tokens(logprobs, old, column("advantage"), places, named)
+        tokens = Tokens(logprobs, old, column("advantage"), places, named, column("engine"))
         losses, figures = (self._function or LOSSES.resolve(config.loss))(tokens, config)
-        importance, gaps = self._importance(tokens, column("engine"))
+        importance, gaps = self._importance(tokens)
 
         loss = (weights * importance * losses).sum()
-        figures = figures | gaps | {"pg_loss": loss, "ppo_kl": -tokens.log_ratio}
+        known = ~column("engine").isnan()
+        figures = figures | gaps | {"known": known, "pg_loss": loss, "ppo_kl": -tokens.log_ratio}
         if config.kl_coef:
             figures["kl_loss"] = weights * kl_divergence(
                 logprobs, column("reference"), config.kl_kind
@@ -184,11 +217,13 @@ class Objective:
         sums = torch.stack([figure.detach().sum().float() for figure in figures.values()])
         return loss, dict(zip(figures, sums.tolist(), strict=True))
 
-    def _importance(self, tokens: Tokens, engine: Tensor) -> Terms:
-        """Truncated weights from the engine's distribution to the trainer's, and their figures."""
-        gap = torch.where(engine.isnan(), 0.0, tokens.old_logprobs - engine)
+    def _importance(self, tokens: Tokens) -> Terms:
+        """Bounded weights from the engine's distribution to the trainer's, and their figures."""
+        gap = tokens.old_logprobs - tokens.engine_logprobs
         exponent = tokens.sample_sum(gap) if self.config.importance == "sequence" else gap
         ratio = torch.ones_like(gap) if self.config.importance == "none" else exponent.exp()
+        if bounds := self.config.importance_mask:
+            masked = (ratio < bounds[0]) | (ratio > bounds[1])
+            return ratio.masked_fill(masked, 0), {"gap": gap.abs(), "importance_masked": masked}
         cap = self.config.importance_cap
-        figures = {"gap": gap.abs(), "known": ~engine.isnan(), "importance_capped": ratio > cap}
-        return ratio.clamp(max=cap), figures
+        return ratio.clamp(max=cap), {"gap": gap.abs(), "importance_capped": ratio > cap}

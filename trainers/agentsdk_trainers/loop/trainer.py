@@ -108,6 +108,7 @@ class Trainer:
         return {
             **(_averages(taken) if live else self._without_signal(updates)),
             **_counts(updates),
+            **_role_shares(updates),
             "actor/lr": lr,
             "actor/updates": len(taken),
             "actor/nonfinite_updates": len(results) - len(taken),
@@ -226,3 +227,11 @@ def _counts(updates: Sequence[_Update]) -> dict[str, float]:
         "train/tokens": sum(len(sample.token_ids) for sample in samples),
         "train/tokens_run": sum(len(pack.tokens) for pack in packs),
     }
+
+
+def _role_shares(updates: Sequence[_Update]) -> dict[str, float]:
+    """Each role's part of the loss weight. A role that writes most can capture a shared policy."""
+    weights: dict[str, float] = defaultdict(float)
+    for sample in (sample for update in updates for sample in update.samples):
+        weights[sample.role] += (sample.loss_weight or 0.0) * len(sample.logprobs)
+    return {f"train/loss_share/{role}": w / sum(weights.values()) for role, w in weights.items()}
