@@ -13,6 +13,7 @@ from .commands.rollouts import evaluate as evaluate
 from .commands.rollouts import rollout as rollout
 from .commands.rollouts import view as view
 from .commands.starter import init as init
+from .common.calls import queueing as queueing
 from .config import Config as Config
 from .config.loading import load_config as load_config
 from .data import load_rows as load_rows

@@ -44,9 +44,16 @@ class EngineError(AgentSDKError):
         raise EngineError("The search service answered 503.")
     """
 
+    server = ""
+    """Which of an engine's servers failed, where it has several."""
+
     def __init__(self, message: str, retryable: bool = True) -> None:
         super().__init__(message)
         self.retryable = retryable
+
+
+class Stalled(EngineError):
+    """A service gave no answer in time."""
 
 
 class RunError(AgentSDKError):

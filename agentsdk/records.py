@@ -7,7 +7,7 @@ one draw of one row are a group.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, Self, TypedDict
 
 Rewards = dict[str, float]
 Status = Literal["ok", "empty", "failed", "timeout"]
@@ -199,6 +199,29 @@ class Sample:
 
 
 @dataclass(slots=True)
+class CallCounts:
+    """The calls to one service. Each try counts as a call."""
+
+    calls: int = 0
+    errors: int = 0
+    timeouts: int = 0
+    seconds: float = field(default=0.0, compare=False)
+    error: str | None = None
+    """The first error or time-out."""
+
+    def add(self, seconds: float, error: str | None = None, timed_out: bool = False) -> None:
+        self += CallCounts(1, int(bool(error) and not timed_out), int(timed_out), seconds, error)
+
+    def __iadd__(self, other: "CallCounts") -> Self:
+        self.calls += other.calls
+        self.errors += other.errors
+        self.timeouts += other.timeouts
+        self.seconds += other.seconds
+        self.error = self.error or other.error
+        return self
+
+
+@dataclass(slots=True)
 class Rollout:
     """The outcome of one run of an agent on one row.
 
@@ -241,6 +264,12 @@ class Rollout:
     """A chat had no room left for a reply."""
     engine_failed: bool = False
     """The failure was the machinery's, so it is not held against the policy."""
+    calls: dict[str, CallCounts] = field(default_factory=dict)
+    """By service: `tool/NAME`, `reward/NAME`, `api/POLICY`, `engine/POLICY` and `server/NAME`."""
+    tool_errors: dict[str, str] = field(default_factory=dict)
+    """Why each failed tool call failed, by the call's id. A tool that raised has its traceback."""
+    warnings: list[str] = field(default_factory=list)
+    """What the operator should know, such as a prompt that left no room for a reply."""
 
 
 def total_reward(rewards: Rewards, weights: Mapping[str, float]) -> float | None:

@@ -2,9 +2,12 @@
 
 import inspect
 import re
+import sys
+import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,11 +16,13 @@ import jinja2
 
 from agentsdk.agent.agent import Agent
 from agentsdk.common.threads import run_sync
+from agentsdk.config import Config
 from agentsdk.config.loading import load_config
 from agentsdk.data import load_rows
 from agentsdk.engines.base import Engine, Generation, Request, Weights
 from agentsdk.errors import RunError
 from agentsdk.records import Rollout
+from agentsdk.runner.health import Health
 from agentsdk.runner.runner import Draw, Runner, check_agents
 
 __all__ = ["ByteTokenizer", "ScriptedEngine", "run_agent", "run_group"]
@@ -174,7 +179,7 @@ def run_group(
     engine = script if isinstance(script, ScriptedEngine) else ScriptedEngine(script)
     named = {"agent": agent} if isinstance(agent, str) else {}
     defaults = {"model": "scripted", "context_length": 32_768, "data": {"train": [dict(row)]}}
-    settings = load_config(defaults | named | config)
+    settings = _scripted(load_config(defaults | _beside_the_test(named | config)), engine._script)
     rows = load_rows(settings.data.train)
     agent_class = None if isinstance(agent, str) else agent
     check_agents(settings, rows, agent_class)
@@ -186,7 +191,9 @@ def run_group(
         ) as runner:
             return await runner.run_group(Draw(0, 0, rows[0]), step=1)
 
-    return run_sync(run)
+    rollouts = run_sync(run)
+    Health(settings).warn(rollouts)
+    return rollouts
 
 
 def run_agent(
@@ -209,3 +216,29 @@ def run_agent(
     if rollout.status in ("failed", "timeout"):
         raise AssertionError(f"The rollout ended as {rollout.status!r}:\n{rollout.error}")
     return rollout
+
+
+def _scripted(config: Config, script: Script) -> Config:
+    """A role that the script names is played by the script, also where its policy has an `api`."""
+    named = set(script) if isinstance(script, Mapping) else set()
+    local = {"api": None, "model": config.model, "context_length": config.context_length}
+    policies = dict(config.policies)
+    for name, policy in config.all_policies().items():
+        if policy.api and named & set(policy.roles):
+            policies[name] = policies[name].model_copy(update=local | {"frozen": True})
+        named -= set(policy.roles)
+    return config.model_copy(update={"policies": policies} | (local if named else {}))
+
+
+def _beside_the_test(value: Any) -> Any:
+    """A `file.py:Name` that the current folder lacks is looked for beside the calling test."""
+    if isinstance(value, dict):
+        return {key: _beside_the_test(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_beside_the_test(item) for item in value]
+    spec = re.fullmatch(r"(.{1,255}\.py):\w+", value) if isinstance(value, str) else None
+    if spec and not Path(spec[1]).exists():
+        callers = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        folder = Path(next(file for file in callers if file != __file__)).parent
+        return str(folder / value) if (folder / spec[1]).exists() else value
+    return value

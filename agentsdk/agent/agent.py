@@ -144,7 +144,9 @@ class Agent:
             raise TypeError(f"grade takes a Reply or text, not {reply!r:.80}. Is `await` missing?")
         response = reply if isinstance(reply, str) else reply.raw
         grader = self._scope.rollout.runner.grader
-        reward: Reward = await grader.grade(response, {**self._scope.fields, **fields})
+        reward: Reward = await grader.grade(
+            response, {**self._scope.fields, **fields}, self._scope.rollout.calls
+        )
         return reward
 
     def reward(self, role: str, score: Reward = NOT_GIVEN, /, **components: float | None) -> None:

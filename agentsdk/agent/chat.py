@@ -7,13 +7,14 @@ from typing import cast
 from agentsdk.agent.scope import Scope
 from agentsdk.agent.token_log import TokenLog
 from agentsdk.agent.transcript import Transcript
-from agentsdk.common.retries import with_retries
+from agentsdk.common.blame import Service
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Sampling
 from agentsdk.policies.policy import ApiPolicy, Policy, SamplingValue, checked_sampling
 from agentsdk.policies.replies import read_reply
 from agentsdk.records import Message, Reply, Sample
-from agentsdk.tools.tool import ToolResult, ToolSource, as_tools, run_calls
+from agentsdk.tools.running import ToolCaller
+from agentsdk.tools.tool import ToolResult, ToolSource, as_tools
 
 Prompt = str | Sequence[Mapping[str, object]]
 _UNLIMITED_ROOM = 2**31
@@ -148,9 +149,11 @@ class Chat(Transcript):
             while (reply := await chat.reply(sampling_params)).tool_calls:
                 await chat.call_tools(reply)
         """
-        limits = self._scope.rollout.runner.config.tools
-        with self._scope.rollout.noting_faults():
-            results = await run_calls(reply.tool_calls, self._tools, limits)
+        rollout = self._scope.rollout
+        caller = ToolCaller(
+            self._tools, rollout.runner.config.tools, rollout.calls, rollout.tool_errors
+        )
+        results = await caller.run(reply.tool_calls)
         for call, result in zip(reply.tool_calls, results, strict=True):
             self.add("tool", result.text, name=call.name, tool_call_id=call.id)
             if result.reward is not None:
@@ -205,8 +208,8 @@ class Chat(Transcript):
     async def _ask(self, policy: ApiPolicy, sampling: Sampling) -> Reply:
         seed = derive_seed(self._scope.rollout.seed, self.id, self._log.replies)
         arguments = (self._log.messages, self._schemas, sampling, seed)
-        with self._scope.rollout.noting_faults():
-            reply = await with_retries(policy.client.reply, *arguments, retries=policy.retries)
+        service = Service("api", policy.name)
+        reply = await self._scope.rollout.calls.make(service, policy.client.reply, *arguments)
         if reply.finish_reason == "context":
             await self._scope.rollout.note_no_room(self.id)
         else:
@@ -261,6 +264,14 @@ class Mark:
         if getattr(fork._policy, "template", None) is getattr(chat._policy, "template", None):
             fork._log.inherit(self._position)
         return fork
+
+
+def keep_unanswered(chat: Chat) -> None:
+    """Store the messages since the last reply, such as the tool result that an agent failed on."""
+    if (log := chat._log).samples:
+        kept = log.samples[-1].messages
+        if kept == log.messages[: len(kept)]:  # unless the history was rewritten
+            kept += log.messages[len(kept) :]
 
 
 def last_asked(chats: Iterable[Chat], scope: Scope) -> Reply | None:

@@ -8,10 +8,12 @@ from typing import Any
 import anyio
 
 from agentsdk.agent.fields import accepted_fields, missing_fields
+from agentsdk.common.blame import Service
+from agentsdk.common.calls import Calls, queueing
 from agentsdk.common.log import warn_once
 from agentsdk.common.numbers import finite_number
 from agentsdk.common.registry import Registry
-from agentsdk.common.threads import call_off_loop
+from agentsdk.common.threads import in_thread
 from agentsdk.config import Config
 from agentsdk.errors import DataError
 from agentsdk.records import Rewards
@@ -67,12 +69,23 @@ class Grader:
         self._config = config
         self._threads = anyio.Semaphore(_GRADING_THREADS)
 
-    async def grade(self, response: str, fields: Mapping[str, Any]) -> Any:
+    async def grade(self, response: str, fields: Mapping[str, Any], calls: Calls) -> Any:
         call = functools.partial(bind_reward(self._config, fields), response)
+        service = Service("reward", REWARDS.name_of(call.func))
         seconds = self._config.rollout.grade_timeout
-        async with self._threads:  # waiting for a thread does not count against the deadline
-            with anyio.move_on_after(seconds):
-                score = await call_off_loop(call, is_async=inspect.iscoroutinefunction(call))
-                components = as_components(score)
-                return components if isinstance(score, Mapping) else components["reward"]
-        raise TimeoutError(f"The reward took more than rollout.grade_timeout, {seconds:g} s.")
+        return await calls.make(service, self._score, call, seconds=seconds)
+
+    async def _score(self, call: Callable[[], Any]) -> Any:
+        score = call() if inspect.iscoroutinefunction(call) else await self._in_thread(call)
+        score = await score if inspect.isawaitable(score) else score
+        components = as_components(score)
+        return components if isinstance(score, Mapping) else components["reward"]
+
+    async def _in_thread(self, call: Callable[[], Any]) -> Any:
+        """Threads share the GIL, so with no limit each call would be slowed by all the others."""
+        with queueing():
+            await self._threads.acquire()
+        try:
+            return await in_thread(call, interrupt=True)
+        finally:
+            self._threads.release()

@@ -1,10 +1,9 @@
 """The state of a rollout in progress: a tree of agents and their chats, and its rewards."""
 
-import asyncio
 import hashlib
 from collections import Counter
-from collections.abc import Collection, Iterator
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,11 +12,11 @@ import orjson
 
 from agentsdk.agent.grading import Components, Grader, Reward
 from agentsdk.agent.transcript import Transcript, scored_samples
+from agentsdk.common.calls import Calls, Failure
 from agentsdk.common.log import warn_once
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Config, Sampling
 from agentsdk.engines.base import Generation, Request
-from agentsdk.errors import EngineError, RunError
 from agentsdk.policies.policy import ApiPolicy, Policy
 from agentsdk.records import Sample
 
@@ -72,35 +71,28 @@ class LiveRollout:
     without_room: Counter[str] = field(default_factory=Counter)
     """How often each chat was asked for a reply that it had no room for."""
     replies_asked: int = 0
-    ended: bool = False
+    tool_errors: dict[str, str] = field(default_factory=dict)
     cleanup: AsyncExitStack = field(default_factory=AsyncExitStack)
-    fault: RunError | EngineError | None = None
-    """Kept here too, so that an agent's own `except` cannot hide it from the runner."""
 
-    @contextmanager
-    def noting_faults(self) -> Iterator[None]:
+    def __post_init__(self) -> None:
+        self.calls = Calls(self.runner.config.rollout.retries)
+
+    async def run(self, function: Callable[[], Awaitable[object]]) -> Failure | None:
+        """Run the user's code under `rollout.timeout`, then close all that it opened."""
         try:
-            yield
-        except (RunError, EngineError) as error:
-            if not isinstance(self.fault, RunError):
-                self.fault = error
-            raise
+            return await self.calls.run(function, self.runner.config.rollout.timeout)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await self.cleanup.aclose()
 
     async def generate(
         self, policy: Policy, ids: list[int], sampling: Sampling, role: str, chat_id: str, turn: int
     ) -> Generation:
-        """A task that outlives the rollout is cancelled here: it must not add to the outcome."""
         seed = derive_seed(self.seed, chat_id, turn)
         request = Request(
             ids, sampling, seed, policy.name, role, self.group_id, self.rollout_id, chat_id
         )
-        if not self.ended:
-            with self.noting_faults(), anyio.CancelScope() as call:
-                self.cleanup.callback(call.cancel)
-                generation = await policy.generate(request)
-                if not self.ended:
-                    return generation
-        raise asyncio.CancelledError(f"Rollout {self.rollout_id} has ended.")
+        return await policy.generate(request, self.calls)
 
     async def note_no_room(self, chat_id: str) -> None:
         """An empty reply takes no time, so a loop that waits for a word would spin for ever."""

@@ -16,8 +16,9 @@ from agentsdk.data import Rows, draw_order, load_rows, shuffle_seed
 from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine
 from agentsdk.records import Rollout
+from agentsdk.runner.health import Health, check_roles
 from agentsdk.runner.metrics import evaluation_metrics, summarize
-from agentsdk.runner.runner import Runner, check_agents, check_failures, check_roles
+from agentsdk.runner.runner import Runner, check_agents
 from agentsdk.runner.window import Window, background_tasks, read_draws
 from agentsdk.runner.workers import open_runner
 
@@ -185,6 +186,7 @@ async def _run_the_rest(
     size, first = max(1, min(config.rollout.concurrency, 256) // n), len(stored) + 1
     draws = read_draws(rows, (draw_order(i, len(rows), seed) for i in range(done, len(rows))))
     chunk: list[Rollout] = []
+    health = Health(config)
     on_progress(done, len(rows))
     async with background_tasks() as tasks:
         with_steps = ((draw, first + place // size) for place, draw in enumerate(draws))
@@ -192,7 +194,7 @@ async def _run_the_rest(
             chunk, done = chunk + group, done + 1
             if len(chunk) == size * n or done == len(rows):
                 # With the chunk before, so that a last chunk of one bad row cannot stop every try.
-                check_failures([*(r for before in stored[-1:] for r in before), *chunk], config)
+                health.review(chunk, earlier=stored[-1] if stored else ())
                 folder.write_rollouts(len(stored) + 1, chunk)
                 stored.append(_without_tokens(chunk))
                 chunk = []

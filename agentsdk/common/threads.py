@@ -7,25 +7,31 @@ import functools
 import inspect
 import os
 import signal
+import sysconfig
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future
 from queue import SimpleQueue
+from types import FrameType
 from typing import Any, TypeVar
 
 import anyio
 
 from agentsdk.common.log import logger
+from agentsdk.errors import RunError
 
 T = TypeVar("T")
 _STOPPING = "Stopping. A second Ctrl-C does not wait, and loses what is not saved."
+_BLOCKED_SECONDS = 5.0
+_PLUMBING = ("agentsdk", "anyio", "asyncio", "contextlib")
 
 
 def run_sync(function: Callable[..., Awaitable[T]], *args: Any) -> T:
     """`anyio.run`, also where a loop is running already, as in a notebook.
 
-    Ctrl-C and SIGTERM cancel `function`, so that it can save and close; a second signal does not
-    wait. The signal then comes out as `KeyboardInterrupt` or `SystemExit`.
+    Ctrl-C, SIGTERM and SIGHUP cancel `function`, so that it can save and close; a second signal
+    does not wait. The signal then comes out as `KeyboardInterrupt` or `SystemExit`.
     """
     if asyncio._get_running_loop() is not None:
         with anyio.from_thread.start_blocking_portal() as portal:
@@ -33,7 +39,12 @@ def run_sync(function: Callable[..., Awaitable[T]], *args: Any) -> T:
     if threading.current_thread() is not threading.main_thread():
         # In a fresh context, or anyio takes the loop of the thread that started this one as ours.
         return contextvars.Context().run(anyio.run, function, *args)
-    results, signals = anyio.run(_until_signal, functools.partial(function, *args))
+    try:
+        results, signals = anyio.run(_until_signal, functools.partial(function, *args))
+    except SystemExit as error:
+        if error.code:
+            raise
+        raise RunError("The run was cut short by a call of sys.exit(0).") from error
     if signals:
         raise _signal_exception(signals[0])
     result: T = results[0]
@@ -41,29 +52,69 @@ def run_sync(function: Callable[..., Awaitable[T]], *args: Any) -> T:
 
 
 async def _until_signal(function: Callable[[], Awaitable[Any]]) -> tuple[list[Any], list[int]]:
-    loop = asyncio.get_running_loop()
     results: list[Any] = []
-    signals: list[int] = []
-
-    def stop(number: int, frame: object) -> None:
-        signals.append(number)
-        if len(signals) > 1:
-            raise _signal_exception(number)
-        loop.call_soon_threadsafe(logger.warning, _STOPPING)
-        loop.call_soon_threadsafe(scope.cancel)
-
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
     with anyio.CancelScope() as scope:
-        before = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+        stop = _Stop(scope)
+        before = {number: signal.signal(number, stop) for number in numbers}
         try:
             results.append(await function())
         finally:
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
-    return results, signals
+    return results, stop.signals
+
+
+class _Stop:
+    """The handler of the signals that stop a run."""
+
+    def __init__(self, scope: anyio.CancelScope) -> None:
+        self.signals: list[int] = []
+        self.raised: BaseException | None = None
+        self._scope, self._loop = scope, asyncio.get_running_loop()
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.signals.append(number)
+        if len(self.signals) == 1:
+            stack = (caller for caller, _ in traceback.walk_stack(frame))
+            message = f"Blocking code {describe_frames(stack)} keeps the run from stopping."
+            blocked = threading.Timer(_BLOCKED_SECONDS, logger.warning, [message])
+            blocked.daemon = True
+            blocked.start()
+            self._loop.call_soon_threadsafe(blocked.cancel)
+            self._loop.call_soon_threadsafe(self._scope.cancel)
+            self._loop.call_soon_threadsafe(logger.warning, _STOPPING)
+        elif number != signal.SIGHUP:  # a terminal that closes sends it twice
+            self.raised = _signal_exception(number)
+            raise self.raised
 
 
 def _signal_exception(number: int) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+def is_signal(error: BaseException) -> bool:
+    """Whether a signal's handler raised this, and not the code that it came through."""
+    if isinstance(handler := signal.getsignal(signal.SIGINT), _Stop):
+        return error is handler.raised
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    return on_main_thread and isinstance(error, KeyboardInterrupt)
+
+
+def describe_frames(innermost_first: Iterable[FrameType]) -> str:
+    """Names the user's place in a stack, or else the innermost library's."""
+    frames = [
+        frame
+        for frame in innermost_first
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _PLUMBING
+    ]
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+    frame = min(frames, key=lambda f: f.f_code.co_filename.startswith(libraries), default=None)
+    if frame is None:
+        return "inside agentsdk"
+    return f"at {frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
 
 
 async def gather(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
@@ -83,6 +134,8 @@ async def gather(*coroutines: Coroutine[Any, Any, T]) -> list[T]:
             tasks.start_soon(run, place)
     if errors:
         raise errors[0]
+    if len(results) < len(coroutines):  # one was cancelled from inside
+        raise asyncio.CancelledError
     return [results[place] for place in range(len(coroutines))]
 
 

@@ -39,14 +39,18 @@ class RolloutConfig(Section):
     """Seconds a rollout."""
     grade_timeout: float = Field(60.0, gt=0)
     """Seconds for one call of the reward."""
+    setup_timeout: float = Field(1800.0, gt=0)
+    """Time limit in seconds for opening an agent's `lifespan`."""
     concurrency: int = Field(1024, ge=1)
     """Rollouts in flight."""
     retries: int = Field(6, ge=0)
-    """Further tries of an engine call that failed, with back-off."""
+    """Retries, with back-off, for a call to a server, API, reward or tool that is down."""
     failure_reward: float | None = None
     """Reward of a rollout whose agent crashed or timed out. By default it is left out."""
     max_failure_rate: float = Field(0.5, ge=0, le=1)
     """The run stops when more than this share of a step's rollouts fail and are left out."""
+    max_outage_steps: int = Field(3, ge=0)
+    """The run stops when a tool, reward or API fails every call for this many steps. 0 is never."""
     max_staleness: int = Field(0, ge=0)
     """Above 0, sampling goes on during training, and a token may be this many versions old."""
     refills: int = Field(0, ge=0)

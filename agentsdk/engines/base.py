@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol, Self
 
 from agentsdk.config import DEFAULT_POLICY, Sampling
@@ -62,6 +62,8 @@ class Generation:
     finish_reason: Ending
     versions: list[int]
     """The weight version that sampled each token."""
+    server: str = field(default="", compare=False, repr=False)
+    """Which of the engine's servers sampled them, for its metrics."""
 
 
 class Generator(Protocol):

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from agentsdk.common.retries import with_retries
+from agentsdk.common.blame import Service
+from agentsdk.common.calls import Calls
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import PolicyConfig, Sampling
 from agentsdk.engines.base import Generation, Generator, Request
@@ -30,9 +31,8 @@ class Policy:
     engine: Generator
     template: Template
     context_length: int
-    retries: int
 
-    async def generate(self, request: Request) -> Generation:
+    async def generate(self, request: Request, calls: Calls) -> Generation:
         """A whole reply: failed calls are retried, and aborted ones go on where they stopped."""
         room = self.context_length - len(request.token_ids)
         limit = min(request.sampling.max_tokens, room)
@@ -47,7 +47,7 @@ class Policy:
                 sampling=request.sampling.model_copy(update=sampling),
                 seed=derive_seed(request.seed, done) if done else request.seed,
             )
-            part = await with_retries(self._generate_some, rest, retries=self.retries)
+            part = await calls.make(Service("engine", self.name), self._generate_some, rest)
             if not done and part.finish_reason != "abort":
                 return part
             whole = self._joined(whole, part, limit, rest.sampling)
@@ -85,7 +85,6 @@ class ApiPolicy:
     name: str
     config: PolicyConfig
     client: "ApiClient"
-    retries: int
 
 
 def checked_sampling(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> Sampling:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 
 from agentsdk.records import Rollout, total_reward
+from agentsdk.runner.health import total_calls
 
 Metrics = dict[str, float]
 
@@ -15,7 +16,7 @@ def summarize(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> Metr
     totals = [total_reward(rollout.rewards, weights) for rollout in rollouts]
     metrics = _means(("reward/mean", total) for total in totals)
     metrics |= _breakdown(rollouts, weights, "reward/", "log/")
-    return metrics | _outcomes(rollouts, "rollout/")
+    return metrics | _outcomes(rollouts, "rollout/") | _calls(rollouts, "")
 
 
 def evaluation_metrics(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> Metrics:
@@ -39,7 +40,7 @@ def evaluation_metrics(rollouts: Sequence[Rollout], weights: Mapping[str, float]
         (f"eval/source/{sources[row]}", m) for row, m in means.items() if sources[row]
     )
     metrics |= _breakdown(rollouts, weights, "eval/", "eval/log/")
-    return metrics | _outcomes(rollouts, "eval/")
+    return metrics | _outcomes(rollouts, "eval/") | _calls(rollouts, "eval/")
 
 
 def _pass_at_k(scores: list[float]) -> Iterable[tuple[str, float]]:
@@ -57,8 +58,11 @@ def _breakdown(
     for rollout in rollouts:
         chats = [sample for sample in rollout.samples if sample.part == 0]
         own = _means((f"{prefix}role/{s.role}", total_reward(s.rewards, weights)) for s in chats)
-        own |= _means((f"{prefix}component/{k}", v) for s in chats for k, v in s.rewards.items())
-        own |= {f"{prefix}component/{name}": value for name, value in rollout.rewards.items()}
+        if rollout.status in ("ok", "empty"):  # the components of `failure_reward` measure nothing
+            own |= _means(
+                (f"{prefix}component/{k}", v) for s in chats for k, v in s.rewards.items()
+            )
+            own |= {f"{prefix}component/{name}": value for name, value in rollout.rewards.items()}
         own |= {f"{log_prefix}{name}": value for name, value in rollout.logged.items()}
         pairs += own.items()
     return _means(pairs)
@@ -72,6 +76,19 @@ def _outcomes(rollouts: Sequence[Rollout], prefix: str) -> Metrics:
         metrics[f"{prefix}{status}"] = sum(rollout.status == status for rollout in rollouts)
     metrics[f"{prefix}unscored"] = sum(r.status == "ok" and not r.rewards for r in rollouts)
     metrics[f"{prefix}truncated"] = sum(map(_truncated, rollouts))
+    metrics[f"{prefix}outage"] = sum(rollout.engine_failed for rollout in rollouts)
+    metrics[f"{prefix}tool_errors"] = sum(len(rollout.tool_errors) for rollout in rollouts)
+    return metrics
+
+
+def _calls(rollouts: Sequence[Rollout], prefix: str) -> Metrics:
+    metrics: Metrics = {}
+    for service, counts in total_calls(rollouts).items():
+        if counts.calls:
+            metrics[f"{prefix}calls/{service}"] = counts.calls
+            metrics[f"{prefix}errors/{service}"] = counts.errors
+            metrics[f"{prefix}timeouts/{service}"] = counts.timeouts
+            metrics[f"time/{prefix}{service}"] = counts.seconds / counts.calls
     return metrics
 
 

@@ -1,6 +1,5 @@
 """The agents of a run: finding them, their options, and what their rollouts share."""
 
-import asyncio
 import inspect
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -10,8 +9,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from agentsdk.agent.agent import AGENTS, Agent
 from agentsdk.agent.fields import missing_fields
 from agentsdk.agent.grading import REWARDS
+from agentsdk.common.threads import gather
 from agentsdk.config import Config
-from agentsdk.errors import ConfigError, DataError, RunError, describe_error, did_you_mean
+from agentsdk.errors import ConfigError, DataError, did_you_mean
+from agentsdk.runner.lifespan import Lifespan
 
 
 class Roster:
@@ -20,9 +21,7 @@ class Roster:
         # First of all: the default agent's file may register those that rows name.
         self._default = _checked(agent or AGENTS.resolve(config.agent))
         self._options: dict[type[Agent], BaseModel] = {}
-        self._shared: dict[type[Agent], asyncio.Future[Any]] = {}
-        self._lifespans: list[asyncio.Task[None]] = []
-        self._closing = asyncio.Event()
+        self._lifespans: dict[type[Agent], Lifespan] = {}
 
     def find(self, agent: str | type[Agent] | None) -> type[Agent]:
         if not agent:
@@ -61,33 +60,12 @@ class Roster:
 
     async def shared(self, agent: type[Agent]) -> Any:
         """What the agent's `lifespan` gives. It is entered once, when it is first needed."""
-        if agent not in self._shared:
-            self._shared[agent] = asyncio.get_running_loop().create_future()
-            # A task of its own, so that no rollout's deadline ends what the others share.
-            self._lifespans.append(asyncio.create_task(self._live(agent)))
-        shared = self._shared[agent]
-        return shared.result() if shared.done() else await asyncio.shield(shared)
+        if agent not in self._lifespans:
+            self._lifespans[agent] = Lifespan(agent, self.options(agent), self._config.rollout)
+        return await self._lifespans[agent].value()
 
     async def close(self) -> None:
-        self._closing.set()
-        for task, shared in zip(self._lifespans, self._shared.values(), strict=True):
-            if shared.done():
-                await task
-            else:
-                task.cancel()
-
-    async def _live(self, agent: type[Agent]) -> None:
-        shared = self._shared[agent]
-        try:
-            async with agent.lifespan(self.options(agent)) as value:
-                shared.set_result(value)
-                await self._closing.wait()
-        except Exception as error:
-            if shared.done():
-                raise
-            failure = RunError(f"{agent.__name__} could not be set up: {describe_error(error)}")
-            failure.__cause__ = error
-            shared.set_exception(failure)
+        await gather(*(lifespan.close() for lifespan in self._lifespans.values()))
 
 
 def _lenient(options: type[BaseModel]) -> type[BaseModel]:

@@ -1,11 +1,9 @@
 """Runs groups of rollouts. Every rollout gets an id, a deadline and exactly one outcome."""
 
-import asyncio
 import copy
 import functools
 import statistics
 import time
-import traceback
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
@@ -15,15 +13,14 @@ from typing import TYPE_CHECKING, Any, Self
 import anyio
 
 from agentsdk.agent.agent import AGENTS, Agent
+from agentsdk.agent.chat import Chat, keep_unanswered
 from agentsdk.agent.fields import accepted_fields
 from agentsdk.agent.grading import Grader, Reward, as_components, present
 from agentsdk.agent.scope import Endpoint, LiveRollout, Scope
-from agentsdk.common.log import warn_once
 from agentsdk.common.seeds import derive_seed
 from agentsdk.common.threads import gather
 from agentsdk.config import DEFAULT_POLICY, Config, Sampling
 from agentsdk.engines.base import Generator
-from agentsdk.errors import RunError, did_you_mean
 from agentsdk.policies.policy import ApiPolicy, Policy, context_length
 from agentsdk.policies.template import Template, load_template
 from agentsdk.records import Rewards, Rollout, Sample
@@ -64,19 +61,18 @@ class Runner:
         self._slots = anyio.Semaphore(config.rollout.concurrency)
         self._stack = AsyncExitStack()
         templates: dict[str, Template] = {}
-        retries = config.rollout.retries
         for name, settings in config.all_policies().items():
             policy: Policy | ApiPolicy
             if settings.api:
                 from agentsdk.policies.api import ApiClient
 
-                policy = ApiPolicy(name, settings, ApiClient(settings), retries)
+                policy = ApiPolicy(name, settings, ApiClient(settings))
             else:
                 key = repr((settings.model, settings.chat_template, settings.chat_template_kwargs))
                 if key not in templates:
                     templates[key] = load_template(settings, started, tokenizer)
                 length = context_length(settings)
-                policy = Policy(name, settings, engines[name], templates[key], length, retries)
+                policy = Policy(name, settings, engines[name], templates[key], length)
                 self.policies[name] = policy
             roles = [None] if name == DEFAULT_POLICY else settings.roles
             self._by_role.update(dict.fromkeys(roles, policy))
@@ -154,43 +150,28 @@ class Runner:
         await self.agents.shared(agent)
         async with self._slots:  # the clock starts when the rollout does, not while it queues
             began = time.perf_counter()
-            await self._play_until_deadline(agent, scope, rollout)
+            play = functools.partial(self.play, agent, scope, given=())
+            failure = await live.run(play)
             rollout.seconds = time.perf_counter() - began
-        if isinstance(live.fault, RunError):
-            raise live.fault
-        if live.fault:
-            rollout.status, rollout.engine_failed = "failed", True
-            rollout.error = "".join(traceback.format_exception(live.fault))
+        if failure:
+            rollout.status, rollout.error = failure.status, failure.error
+            rollout.engine_failed = failure.outage
+            for chat in scope.transcripts():
+                if isinstance(chat, Chat):
+                    keep_unanswered(chat)
         self._settle(scope, rollout)
         return rollout
-
-    async def _play_until_deadline(
-        self, agent: type[Agent], scope: Scope, rollout: Rollout
-    ) -> None:
-        seconds = self.config.rollout.timeout
-        with anyio.move_on_after(seconds) as deadline:
-            try:
-                with scope.rollout.noting_faults():
-                    await self.play(agent, scope, given=())
-            except (Exception, SystemExit, asyncio.CancelledError) as error:
-                if isinstance(error, asyncio.CancelledError) and _being_cancelled():
-                    raise
-                rollout.status, rollout.error = "failed", traceback.format_exc()
-            finally:
-                scope.rollout.ended = True
-                with anyio.CancelScope(shield=True):
-                    await scope.rollout.cleanup.aclose()
-        if deadline.cancel_called:  # also where the agent swallowed the cancellation
-            rollout.status = "timeout"
-            rollout.error = f"The rollout passed rollout.timeout, {seconds:g} s."
 
     def _settle(self, scope: Scope, rollout: Rollout) -> None:
         live = scope.rollout
         rollout.samples = list(scope.samples())
         rollout.logged = {name: statistics.fmean(values) for name, values in live.logged.items()}
         rollout.out_of_context = bool(live.without_room)
-        for note in live.notes:
-            warn_once(note)
+        rollout.calls, rollout.tool_errors = (
+            copy.deepcopy(dict(live.calls.counts)),
+            dict(live.tool_errors),
+        )
+        rollout.warnings = live.notes[:]
         if rollout.status == "ok":
             returned = present(scope.returned)
             rollout.rewards = returned if scope.returned else _mean_over_chats(rollout.samples)
@@ -213,37 +194,6 @@ class Runner:
 def check_agents(config: Config, rows: "Rows", agent: type[Agent] | None = None) -> None:
     """Report unknown agents and rewards, bad options and missing fields, before a model loads."""
     Roster(config, agent).check(rows.fields_by_agent())
-
-
-def check_failures(rollouts: Sequence[Rollout], config: Config) -> None:
-    """Stop the run if too many rollouts were left out; otherwise show the first failure, once."""
-    failed = [rollout for rollout in rollouts if rollout.status in ("failed", "timeout")]
-    left_out = [rollout for rollout in failed if not (rollout.rewards and rollout.samples)]
-    if all(rollout.status == "failed" for rollout in rollouts):
-        left_out = failed  # whatever `failure_reward` says, this is a bug and no lesson
-    if len(left_out) > config.rollout.max_failure_rate * len(rollouts):
-        raise RunError(
-            f"{len(left_out)} of {len(rollouts)} rollouts failed, which is more than "
-            f"rollout.max_failure_rate allows. The first, on row {left_out[0].row}:\n"
-            f"{left_out[0].error}"
-        )
-    if failed:
-        warn_once(f"A rollout failed: {(failed[0].error or '').strip().splitlines()[-1]}")
-
-
-def check_roles(rollouts: Sequence[Rollout], config: Config) -> None:
-    """A misspelt role in a policy's settings leaves the real one to the default policy."""
-    played = {sample.role for rollout in rollouts for sample in rollout.samples}
-    for name, policy in config.all_policies().items():
-        for role in set(policy.roles) - played:
-            hint = did_you_mean(role, played)
-            warn_once(f"The policy {name!r} plays the role {role!r}, which no chat had.{hint}")
-
-
-def _being_cancelled() -> bool:
-    """False where an agent merely awaited a task of its own that had been cancelled."""
-    task = asyncio.current_task()
-    return task is not None and task.cancelling() > 0
 
 
 def _mean_over_chats(samples: Sequence[Sample]) -> Rewards:

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from agentsdk.common.formats import FORMAT
-from agentsdk.records import Baseline, Rollout, Sample, Turn
+from agentsdk.records import Baseline, CallCounts, Rollout, Sample, Turn
 from agentsdk.store.files import Damaged, check_format, replacing
 
 # A row group is the least that can be read, and the most that is held while writing.
@@ -27,6 +27,9 @@ _FIGURES = pa.map_(_TEXT, _FLOAT)
 _TURN = pa.struct({"start": _INT, "end": _INT, "temperature": _FLOAT, "finish_reason": _TEXT})
 _BASELINE = pa.struct(
     {"pool": _TEXT, "reward": _FLOAT, "mean": _FLOAT, "std": _FLOAT, "rollouts": _INT}
+)
+_CALLS = pa.struct(
+    {"calls": _INT, "errors": _INT, "timeouts": _INT, "seconds": _FLOAT, "error": _TEXT}
 )
 SAMPLE = pa.struct(
     {
@@ -66,11 +69,14 @@ SCHEMA = pa.schema(
         "seconds": _FLOAT,
         "out_of_context": pa.bool_(),
         "engine_failed": pa.bool_(),
+        "calls": pa.map_(_TEXT, _CALLS),
+        "tool_errors": pa.map_(_TEXT, _TEXT),
+        "warnings": _JSON,
     },
     metadata={_VERSION_KEY: str(FORMAT)},
 )
 _ROLLOUT = pa.struct(SCHEMA)
-_RECORDS = {_ROLLOUT: Rollout, SAMPLE: Sample, _TURN: Turn, _BASELINE: Baseline}
+_RECORDS = {_ROLLOUT: Rollout, SAMPLE: Sample, _TURN: Turn, _BASELINE: Baseline, _CALLS: CallCounts}
 
 
 def write_file(path: Path, rollouts: Iterable[Rollout]) -> None:

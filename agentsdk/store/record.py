@@ -23,7 +23,8 @@ _MODEL_FILES = ("config.json", "*.safetensors", "pytorch_model*.bin")
 _FREE = (
     *("out", "steps", "checkpoint.*", "track.*", "trainer.*", "engine", "policies.*.engine"),
     *("rollout.timeout", "rollout.grade_timeout", "rollout.concurrency", "rollout.retries"),
-    *("rollout.max_failure_rate", "rollout.workers"),
+    *("rollout.max_failure_rate", "rollout.max_outage_steps", "rollout.setup_timeout"),
+    "rollout.workers",
     *("data.train", "data.eval"),  # the fingerprints stand for these
 )
 _TUNABLE_IN_TRAINING = (

@@ -2,25 +2,18 @@
 
 import functools
 import inspect
-import json
 import typing
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
-import anyio
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import to_jsonable_python
 
-from agentsdk.common.limits import TOOL_RESULT
-from agentsdk.common.numbers import finite_number
 from agentsdk.common.registry import load_object
-from agentsdk.common.threads import call_off_loop, gather
-from agentsdk.config.tools import ToolsConfig
-from agentsdk.errors import AgentSDKError, ConfigError, did_you_mean
-from agentsdk.records import ToolCall
+from agentsdk.common.threads import call_off_loop
+from agentsdk.errors import ConfigError
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +35,10 @@ class ToolResult:
     failed: bool = False
 
 
+class Refusal(ToolResult):
+    """The call was the policy's mistake, and the tool never ran."""
+
+
 @dataclass(frozen=True)
 class Tool:
     """A tool in full. `Agent.chat` makes one from any typed function, so few are built by hand.
@@ -51,6 +48,8 @@ class Tool:
         description: Tells the policy what it does.
         call: An async function of a dict of arguments.
         gives_reward: Whether it returns rewards, so that a chat with no call gets 0.
+        remote: Whether it calls a service, so that a time-out is an outage. The rollout is then
+            left out. Otherwise the policy is told of the time-out, and is scored.
 
     Example:
         schema = {"type": "object", "properties": {"query": {"type": "string"}}}
@@ -63,14 +62,18 @@ class Tool:
     """The JSON Schema of the arguments."""
     call: Callable[[dict[str, Any]], Awaitable[Any]]
     gives_reward: bool = False
+    remote: bool = False
 
     @classmethod
-    def from_function(cls, function: Callable[..., Any], name: str | None = None) -> "Tool":
+    def from_function(
+        cls, function: Callable[..., Any], name: str | None = None, *, remote: bool = False
+    ) -> "Tool":
         """Make a tool whose schema comes from a function's signature and docstring.
 
         Args:
             function: A function, a bound method or a callable object, sync or async.
             name: The name of the tool. By default the function's.
+            remote: Whether it calls a service, so that a time-out is an outage.
 
         Example:
             tool = Tool.from_function(wiki.find, name="search")
@@ -86,13 +89,13 @@ class Tool:
                 checked = signature.arguments.model_validate(arguments)
             except ValidationError as error:
                 problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
-                return _failure(f"bad arguments. {'; '.join(problems)}")
+                return Refusal(f"Error: bad arguments. {'; '.join(problems)}", failed=True)
             fields = signature.arguments.model_fields
             bound = functools.partial(target, **{str(fields[k].alias): v for k, v in checked})
             return await call_off_loop(bound, is_async=inspect.iscoroutinefunction(target))
 
         description = signature.description or ("" if is_routine else function.__doc__ or "")
-        return cls(name, description, signature.parameters, call, signature.gives_reward)
+        return cls(name, description, signature.parameters, call, signature.gives_reward, remote)
 
     @staticmethod
     def find(spec: str) -> "ToolSource":
@@ -152,60 +155,6 @@ def _as_tool(source: ToolSource) -> Tool:
 
     parameters = schema.get("parameters") or {"type": "object", "properties": {}}
     return Tool(name, schema.get("description") or "", parameters, refuse)
-
-
-async def run_calls(
-    calls: Sequence[ToolCall], tools: Mapping[str, Tool], limits: ToolsConfig
-) -> list[ToolResult]:
-    """One result for each call. Whatever the policy got wrong, it is told, and the chat goes on."""
-    results = await gather(*(_run(call, tools, limits) for call in calls[: limits.max_calls]))
-    too_many = _failure(f"not run, since a turn may make at most {limits.max_calls} calls.")
-    results += [too_many] * (len(calls) - len(results))
-    return [replace(r, text=_clipped(r.text, limits.max_result_chars)) for r in results]
-
-
-async def _run(call: ToolCall, tools: Mapping[str, Tool], limits: ToolsConfig) -> ToolResult:
-    if call.error:
-        return _failure(f"{call.error}.")
-    if call.name not in tools:
-        hint = did_you_mean(call.name, tools) or f" The tools are: {', '.join(tools) or 'none'}."
-        return _failure(f"there is no tool named {call.name!r}.{hint}")
-    with anyio.move_on_after(limits.timeout) as deadline:
-        try:
-            result = await tools[call.name].call(call.arguments)
-        except AgentSDKError:  # the machinery's fault, which the policy must not learn from
-            raise
-        except (Exception, SystemExit) as error:
-            return _failure(f"{type(error).__name__}: {error}")
-    if deadline.cancelled_caught:
-        return _failure(f"{call.name} gave no answer within {limits.timeout:g} seconds.")
-    return _as_result(result, call.name)
-
-
-def _as_result(answer: Any, tool: str) -> ToolResult:
-    result = answer if isinstance(answer, ToolResult) else ToolResult(answer)
-    if result.reward is not None:
-        result = replace(result, reward=finite_number(result.reward, f"The reward of {tool}"))
-    try:
-        TOOL_RESULT.check(result.text)
-        if isinstance(result.text, str):
-            return result
-        text = json.dumps(to_jsonable_python(result.text, fallback=str), ensure_ascii=False)
-    except (ValueError, RecursionError) as error:
-        return replace(
-            _failure(f"{tool} gave what cannot be shown: {error}."), reward=result.reward
-        )
-    return replace(result, text=text)
-
-
-def _failure(reason: str) -> ToolResult:
-    return ToolResult(f"Error: {reason}", failed=True)
-
-
-def _clipped(text: str, limit: int) -> str:
-    if len(text) > limit:
-        text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
-    return text.encode(errors="backslashreplace").decode()  # no tokenizer takes a lone surrogate
 
 
 @dataclass(frozen=True)

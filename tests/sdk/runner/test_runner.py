@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from agentsdk import Agent, ConfigError, DataError, EngineError, RunError, register
-from agentsdk.runner.runner import check_failures, check_roles
+from agentsdk.runner.health import check_failures, check_roles
 from agentsdk.testing import ScriptedEngine, run_agent, run_group
 from tests.scripted import ROW, agent_of, config_of, repeat_of
 

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentsdk.errors import ConfigError, RunError
-from agentsdk.records import Baseline, Rollout, Sample, Turn
+from agentsdk.records import Baseline, CallCounts, Rollout, Sample, Turn
 from agentsdk.store import parquet, read_rollouts
 
 
@@ -33,7 +33,14 @@ samples = every_field(
     columns=st.dictionaries(texts, st.lists(floats, max_size=4), max_size=2),
     baselines=st.dictionaries(texts, every_field(Baseline), max_size=2),
 )
-rollouts = every_field(Rollout, status=st.just("timeout"), samples=st.lists(samples, max_size=2))
+rollouts = every_field(
+    Rollout,
+    status=st.just("timeout"),
+    samples=st.lists(samples, max_size=2),
+    calls=st.dictionaries(texts, every_field(CallCounts), max_size=2),
+    tool_errors=st.dictionaries(texts, texts, max_size=2),
+    warnings=st.lists(texts, max_size=2),
+)
 
 
 def rollout(name="r", step=1, tokens=2, **keys):

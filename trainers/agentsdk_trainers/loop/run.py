@@ -28,8 +28,9 @@ from agentsdk.config import Config
 from agentsdk.data import Rows, load_rows
 from agentsdk.errors import AgentSDKError, RunError
 from agentsdk.records import Rollout
+from agentsdk.runner.health import Health, check_roles
 from agentsdk.runner.metrics import evaluation_metrics, summarize
-from agentsdk.runner.runner import Draw, Runner, check_failures, check_roles
+from agentsdk.runner.runner import Draw, Runner
 from agentsdk.runner.window import Window, read_draws, run_draws
 from agentsdk.store import Checkpoint, RunFolder
 from agentsdk_trainers.algorithms.advantages import assign_advantages
@@ -80,6 +81,7 @@ class Run:
         self._progress, self._sampled = Progress(), _Sampled()
         self._unsaved = False  # whether the back ends stand at `_progress`, and no checkpoint does
         self._busy: list[str] = []
+        self._health = Health(config)
 
     @property
     def step(self) -> int:
@@ -104,7 +106,7 @@ class Run:
                 rollouts = _flat(kept)
             else:
                 rollouts, replaced = await self._sample_given(load_rows(rows)), []
-        check_failures(rollouts + _flat(replaced), self.config)
+        self._health.review(rollouts + _flat(replaced))
         check_roles(rollouts + _flat(replaced), self.config)
         self._sampled.seconds += time.perf_counter() - began
         self._sampled.replaced += replaced
@@ -264,7 +266,7 @@ class Run:
     async def _evaluate(self, rows: Rows) -> dict[str, float]:
         draws = read_draws(rows, ((0, row) for row in range(len(rows))))
         rollouts = await run_draws(self._parts.runner, draws, step=self.step, evaluation=True)
-        check_failures(rollouts, self.config)
+        self._health.review(rollouts)
         with anyio.CancelScope(shield=True):
             await in_thread(self._parts.folder.write_rollouts, self.step, rollouts, True)
         return evaluation_metrics(rollouts, self.config.algorithm.reward_weights)

@@ -1,0 +1,243 @@
+"""The calls of one rollout: each is retried, timed and counted, and all end when it does."""
+
+import asyncio
+import math
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+import anyio
+
+from agentsdk.common.blame import Service, machinery_fault
+from agentsdk.common.retries import with_retries
+from agentsdk.common.tasks import UserTask, exits_as_errors
+from agentsdk.errors import EngineError, RunError, Stalled
+from agentsdk.records import CallCounts
+
+T = TypeVar("T")
+
+# A rollout's deadline is a service's fault where that service wasted this share of it.
+_WASTED_SHARE = 0.1
+
+
+class TimeLimit(TimeoutError):
+    """A local service ran out of time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    status: Literal["failed", "timeout"]
+    error: str
+    outage: bool = False
+    """It was the machinery's fault, so the policy must not be penalised."""
+
+
+class Calls:
+    """`run` runs the user's code, and that code reaches every service through `make`."""
+
+    def __init__(self, retries: int) -> None:
+        self.counts: dict[str, CallCounts] = defaultdict(CallCounts)
+        self._retries = retries
+        self._open: dict[anyio.CancelScope, tuple[Service, float]] = {}
+        self._wasted: dict[Service, float] = defaultdict(float)
+        self._fault: RunError | EngineError | None = None
+        """Kept here, so that an agent's own `except` cannot hide it."""
+        self._task: UserTask | None = None
+        self._ended = False
+
+    async def run(
+        self, function: Callable[[], Awaitable[object]], seconds: float
+    ) -> Failure | None:
+        """Run it to its one outcome. None is success. Only a `RunError` is raised."""
+
+        async def until_the_end() -> None:
+            try:
+                await function()
+            finally:
+                self._end()
+
+        task = self._task = UserTask(until_the_end)
+        try:
+            await asyncio.wait([task.task], timeout=seconds)
+            late = None if task.task.done() else self._late(seconds, task.place())
+        finally:
+            self._end()
+            task.cancel()
+            await task.finish("A rollout that was cancelled")
+        if task.error:
+            self._note(machinery_fault(task.error))
+        if isinstance(self._fault, RunError):
+            raise self._fault
+        if self._fault:
+            return Failure("failed", format_error(self._fault), outage=True)
+        if late or not (task.error or task.task.cancelled()):
+            return late
+        return Failure("failed", format_error(task.error or asyncio.CancelledError()))
+
+    async def make(
+        self,
+        service: Service,
+        function: Callable[..., Awaitable[T]],
+        *args: object,
+        seconds: float = math.inf,
+    ) -> T:
+        """Call a service. Each try has `seconds`, and the machinery's faults are tried again.
+
+        The machinery's faults come out as `EngineError`, and the user's errors as they are.
+        """
+        await asyncio.sleep(0)  # or a loop around a call that fails at once would never yield
+        if self._fault and self._task:
+            self._task.cancel()  # the outcome is settled, so further calls would be wasted
+        if self._ended or self._fault:
+            raise await _cancel_this_task()
+        with anyio.CancelScope() as scope, queueing():  # a tool may itself ask an engine
+            began = time.perf_counter()
+            self._open[scope] = service, began
+            call = _Call(service, lambda: function(*args), seconds, self.counts)
+            try:
+                result = await with_retries(call.attempt, retries=self._retries)
+            except (RunError, EngineError) as fault:
+                self._note(fault)
+                raise
+            finally:
+                del self._open[scope]
+                self._wasted[service] += call.began - began if call.tries > 1 else 0
+            if not self._ended:
+                return result
+        raise await _cancel_this_task()
+
+    def _note(self, fault: RunError | EngineError | None) -> None:
+        if self._fault is None or isinstance(fault, RunError):
+            self._fault = fault
+
+    def _end(self) -> None:
+        self._ended = True
+        for scope in self._open:
+            scope.cancel()
+
+    def _late(self, seconds: float, place: str) -> Failure:
+        """An agent in an endless loop is nearly always in some call, but not in a long one."""
+        waits: dict[Service, float] = {}
+        for service, began in self._open.values():  # oldest first
+            waits.setdefault(service, 0 if service.local else time.perf_counter() - began)
+        lost = {s: self._wasted[s] + waits.get(s, 0) for s in (*self._wasted, *waits)}
+        message = f"The rollout passed rollout.timeout, {seconds:g} s"
+        if sum(lost.values()) <= _WASTED_SHARE * seconds:
+            return Failure("timeout", f"{message}, {place}.")
+        service = max(lost, key=lost.__getitem__)
+        message += f", waiting for the {service.kind} {service.name!r}."
+        if service in waits:
+            self.counts[str(service)].add(waits[service], message, timed_out=True)
+        return Failure("timeout", message, outage=True)
+
+
+@dataclass(slots=True)
+class _Call(Generic[T]):
+    service: Service
+    function: Callable[[], Awaitable[T]]
+    seconds: float
+    counts: dict[str, CallCounts]
+    tries: int = 0
+    began: float = 0.0
+    timed_out: bool = False
+
+    async def attempt(self) -> T:
+        self.tries, self.began = self.tries + 1, time.perf_counter()
+        try:
+            with _deadline(self.seconds) as deadline, exits_as_errors():
+                result = await self.function()
+        except Exception as error:
+            fault = machinery_fault(error, self.service)
+            self._count(fault or error, format_error(fault or error))
+            if fault is None or fault is error:
+                raise
+            raise fault from fault.__cause__
+        if deadline.cancelled_caught:
+            raise self._time_out()
+        self._count(result, None)
+        return result
+
+    def _time_out(self) -> Exception:
+        kind, name = self.service.kind, self.service.name
+        key = "tools.timeout" if kind == "tool" else "rollout.grade_timeout"
+        message = f"The {kind} {name!r} gave no answer within {key}, {self.seconds:g} s."
+        # One more try only: each costs the whole time limit, and the input may be the cause.
+        error = TimeLimit(message) if self.service.local else Stalled(message, not self.timed_out)
+        self.timed_out = True
+        self._count(error, message)
+        return error
+
+    def _count(self, outcome: object, error: str | None) -> None:
+        server = getattr(outcome, "server", None) if self.service.kind == "engine" else None
+        timed_out = isinstance(outcome, Stalled | TimeoutError)
+        for name in [str(self.service), *[f"server/{server}"] * bool(server)]:
+            self.counts[name].add(time.perf_counter() - self.began, error, timed_out)
+
+
+class _Clock:
+    """A deadline that stands still while the call queues."""
+
+    def __init__(self, scope: anyio.CancelScope) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._scope, self._waits, self._left = scope, 0, math.inf
+
+    def queue(self, change: int) -> None:
+        if not self._waits:
+            self._left = self._scope.deadline - self.loop.time()
+        self._waits += change
+        self._scope.deadline = math.inf if self._waits else self.loop.time() + self._left
+
+    def tell(self, change: int) -> None:
+        if not self.loop.is_closed():  # an abandoned thread may outlive its run
+            self.loop.call_soon_threadsafe(self.queue, change)
+
+
+_clock: ContextVar[_Clock | None] = ContextVar("clock", default=None)
+
+
+@contextmanager
+def _deadline(seconds: float) -> Iterator[anyio.CancelScope]:
+    with anyio.move_on_after(seconds) as scope:
+        outer = _clock.get()
+        _clock.set(_Clock(scope))
+        try:
+            yield scope
+        finally:
+            _clock.set(outer)
+
+
+@contextmanager
+def queueing() -> Iterator[None]:
+    """Mark a wait for a free worker, so that it does not count against the call's time limit.
+
+    Use it in a reward or a tool, sync or async. `rollout.timeout` still applies.
+
+    Example:
+        with queueing():
+            sandbox = free_sandboxes.get()
+    """
+    clock = _clock.get()
+    if clock:
+        clock.tell(+1)
+    try:
+        yield
+    finally:
+        if clock:
+            clock.tell(-1)
+
+
+def format_error(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))
+
+
+async def _cancel_this_task() -> asyncio.CancelledError:
+    """For a task that outlives its rollout: it must not add to the outcome."""
+    if task := asyncio.current_task():
+        task.cancel()
+    await asyncio.sleep(0)
+    return asyncio.CancelledError()

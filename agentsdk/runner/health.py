@@ -1,0 +1,119 @@
+"""Tells the operator what went wrong in a step, and stops a run that cannot go on."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from agentsdk.common.log import logger, warn_once
+from agentsdk.config import Config
+from agentsdk.errors import RunError, did_you_mean
+from agentsdk.records import CallCounts, Rollout
+
+# Fewer failed calls than this prove little: a weak policy may just have written bad ones.
+_CALLS_THAT_PROVE_AN_OUTAGE = 10
+
+
+class Health:
+    """Each kind of trouble gets one warning with its count, and another when that grows tenfold."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._seen: Counter[str] = Counter()
+        self._told: Counter[str] = Counter()
+        self._failing: dict[str, list[CallCounts]] = defaultdict(list)
+
+    def review(self, rollouts: Sequence[Rollout], earlier: Sequence[Rollout] = ()) -> None:
+        """Look at one step. `earlier` rollouts count towards the failure rate alone."""
+        check_failures([*earlier, *rollouts], self._config)
+        self.warn(rollouts)
+        for service, counts in total_calls(rollouts).items():
+            if not service.startswith("server/"):  # its pool leaves it out, and the others go on
+                self._check_service(service, counts)
+
+    def warn(self, rollouts: Sequence[Rollout]) -> None:
+        first: dict[str, str] = {}
+        for kind, count, message in _troubles(rollouts):
+            self._seen[kind] += count
+            first.setdefault(kind, message)
+        for kind, message in first.items():
+            if (count := self._seen[kind]) >= 10 * self._told[kind]:
+                self._told[kind] = count
+                headline, newline, rest = message.partition("\n")
+                times = f" ({count} times so far)" * (count > 1)
+                logger.warning(f"{headline}{times}{newline}{rest}")
+
+    def _check_service(self, service: str, counts: CallCounts) -> None:
+        steps, limit = self._failing[service], self._config.rollout.max_outage_steps
+        if counts.errors + counts.timeouts < counts.calls:
+            steps.clear()
+        elif counts.calls:
+            steps.append(counts)
+        calls = sum(step.calls for step in steps)
+        if limit and len(steps) >= limit and calls >= _CALLS_THAT_PROVE_AN_OUTAGE:
+            raise RunError(
+                f"The {_named(service)} has failed all its {calls} calls in the last {len(steps)} "
+                f"steps, and rollout.max_outage_steps is {limit}. The cause:\n{steps[-1].error}"
+            )
+
+
+def total_calls(rollouts: Iterable[Rollout]) -> dict[str, CallCounts]:
+    totals: dict[str, CallCounts] = defaultdict(CallCounts)
+    for rollout in rollouts:
+        for service, counts in rollout.calls.items():
+            totals[service] += counts
+    return dict(sorted(totals.items()))
+
+
+def check_failures(rollouts: Sequence[Rollout], config: Config) -> None:
+    """Stop the run if too many rollouts were left out."""
+    failed = [rollout for rollout in rollouts if rollout.status in ("failed", "timeout")]
+    left_out = [rollout for rollout in failed if not (rollout.rewards and rollout.samples)]
+    if all(rollout.status == "failed" for rollout in rollouts):
+        left_out = failed  # whatever `failure_reward` says, this is a bug and no lesson
+    if len(left_out) > config.rollout.max_failure_rate * len(rollouts):
+        raise RunError(
+            f"{len(left_out)} of {len(rollouts)} rollouts failed, which is more than "
+            f"rollout.max_failure_rate allows. The first, on row {left_out[0].row}:\n"
+            f"{left_out[0].error}"
+        )
+
+
+def check_roles(rollouts: Sequence[Rollout], config: Config) -> None:
+    """A misspelt role in a policy's settings leaves the real one to the default policy."""
+    played = {sample.role for rollout in rollouts for sample in rollout.samples}
+    for name, policy in config.all_policies().items():
+        for role in set(policy.roles) - played:
+            hint = did_you_mean(role, played)
+            warn_once(f"The policy {name!r} plays the role {role!r}, which no chat had.{hint}")
+
+
+def _troubles(rollouts: Sequence[Rollout]) -> Iterator[tuple[str, int, str]]:
+    """Each as its kind, how often it happened, and what to say."""
+    for service, counts in total_calls(rollouts).items():
+        if counts.error and not service.startswith("server/"):
+            message = f"A call to the {_named(service)} failed: {_last_line(counts.error)}"
+            # A tool's error reaches no rollout's traceback, so it is shown here.
+            shown = service.startswith("tool/") and counts.error.startswith("Traceback")
+            yield service, counts.errors + counts.timeouts, message + f"\n{counts.error}" * shown
+    for rollout in rollouts:
+        for kind, warning in {re.sub(r"\b\d+\b", "", w): w for w in rollout.warnings}.items():
+            yield kind, 1, warning
+        error = rollout.error or ""
+        if rollout.engine_failed:
+            yield "outage", 1, f"A rollout was left out for a service's fault: {_last_line(error)}"
+        elif rollout.status == "timeout":
+            yield "timeout", 1, error
+        elif rollout.status == "failed":
+            raised_at = re.findall(r'File ".*", line \d+', error)[-1:]
+            yield f"failed {raised_at}", 1, f"A rollout failed: {_last_line(error)}\n{error}"
+
+
+def _named(service: str) -> str:
+    kind, _, name = service.partition("/")
+    return f"{kind} {name!r}"
+
+
+def _last_line(traceback: str) -> str:
+    """Also of an exception group's, which is drawn in a frame."""
+    lines = (line.strip(" |+-") for line in reversed(traceback.splitlines()))
+    return next(filter(None, lines), "")[:600]

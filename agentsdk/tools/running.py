@@ -1,0 +1,93 @@
+"""Runs the tool calls of one turn."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic_core import to_jsonable_python
+
+from agentsdk.common.blame import Service
+from agentsdk.common.calls import Calls, TimeLimit, format_error
+from agentsdk.common.limits import TOOL_RESULT
+from agentsdk.common.numbers import finite_number
+from agentsdk.common.threads import gather
+from agentsdk.config.tools import ToolsConfig
+from agentsdk.errors import AgentSDKError, describe_error, did_you_mean
+from agentsdk.records import ToolCall
+from agentsdk.tools.tool import Refusal, Tool, ToolResult
+
+
+@dataclass(frozen=True)
+class ToolCaller:
+    """Whatever the policy got wrong, it is told, and the chat goes on."""
+
+    tools: Mapping[str, Tool]
+    limits: ToolsConfig
+    calls: Calls
+    errors: dict[str, str]
+    """Gets the reason for each call that failed, by the call's id."""
+
+    async def run(self, turn: Sequence[ToolCall]) -> list[ToolResult]:
+        limit = self.limits.max_calls
+        results = await gather(*map(self._run, turn[:limit]))
+        too_many = _failure(f"not run, since a turn may make at most {limit} calls.")
+        results += [too_many] * (len(turn) - len(results))
+        results = [replace(r, text=_clipped(r.text, self.limits.max_result_chars)) for r in results]
+        for call, result in zip(turn, results, strict=True):
+            if result.failed:
+                self.errors.setdefault(call.id, result.text)
+        return results
+
+    async def _run(self, call: ToolCall) -> ToolResult:
+        if call.error:
+            return _failure(f"{call.error}.")
+        if (tool := self.tools.get(call.name)) is None:
+            known = f" The tools are: {', '.join(self.tools) or 'none'}."
+            hint = did_you_mean(call.name, self.tools) or known
+            return _failure(f"there is no tool named {call.name!r}.{hint}")
+        service, seconds = Service("tool", tool.name, local=not tool.remote), self.limits.timeout
+        try:
+            answer = await self.calls.make(service, tool.call, call.arguments, seconds=seconds)
+        except TimeLimit:
+            return _failure(f"{call.name} gave no answer within {seconds:g} seconds.")
+        except Exception as error:
+            self.errors[call.id] = format_error(error)
+            if isinstance(error, AgentSDKError):  # not the policy's to learn from
+                raise
+            return _failure(describe_error(error))
+        result, counts = _as_result(answer, call.name), self.calls.counts[str(service)]
+        if isinstance(answer, Refusal):
+            counts.calls -= 1
+        elif result.failed:
+            counts.errors, counts.error = (
+                counts.errors + 1,
+                counts.error or _clipped(result.text, 600),
+            )
+        return ToolResult(result.text, result.reward, result.failed)
+
+
+def _as_result(answer: Any, tool: str) -> ToolResult:
+    result = answer if isinstance(answer, ToolResult) else ToolResult(answer)
+    if result.reward is not None:
+        result = replace(result, reward=finite_number(result.reward, f"The reward of {tool}"))
+    try:
+        TOOL_RESULT.check(result.text)
+        if isinstance(result.text, str):
+            return result
+        text = json.dumps(to_jsonable_python(result.text, fallback=str), ensure_ascii=False)
+    except (ValueError, RecursionError) as error:
+        return replace(
+            _failure(f"{tool} gave what cannot be shown: {error}."), reward=result.reward
+        )
+    return replace(result, text=text)
+
+
+def _failure(reason: str) -> ToolResult:
+    return ToolResult(f"Error: {reason}", failed=True)
+
+
+def _clipped(text: str, limit: int) -> str:
+    if len(text) > limit:
+        text = f"{text[:limit]}\n[{len(text) - limit} more characters were cut]"
+    return text.encode(errors="backslashreplace").decode()  # no tokenizer takes a lone surrogate
