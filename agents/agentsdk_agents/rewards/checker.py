@@ -1,18 +1,28 @@
 """Runs math-verify in worker processes, because a thread cannot be stopped inside sympy."""
 
+import contextlib
 import faulthandler
 import functools
 import logging
+import math
 import os
+import re
 import signal
 import threading
 import time
+from dataclasses import replace
 from types import FrameType
+from typing import Any
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
+from agentsdk_agents.rewards.notation import decimals
+
 SECONDS = 5.0
 """Processor time for one check, so that a busy machine never turns a right answer into a 0."""
+
+# math-verify takes these for units and drops them, so that 7m would be 7.
+_ENDS_IN_VARIABLE = re.compile(r"(?<![A-Za-z\\])(?:[A-Za-z]s?|ab|bc)$")
 
 _starting = threading.Lock()
 
@@ -27,9 +37,9 @@ def check(reference: str, given: str | None = None) -> bool:
         workers = _workers(os.getpid())
     try:
         return bool(workers.submit(_check, reference, given, SECONDS).result())
-    except BrokenProcessPool as error:
+    except BrokenProcessPool as error:  # the machinery's fault, so the rollout is not penalised
         _workers.cache_clear()
-        raise RuntimeError("A process of the math checker was killed.") from error
+        raise ConnectionError("A process of the math checker was killed.") from error
     except _OutOfTime:
         logging.getLogger("agentsdk").warning(
             f"A check against {reference[-80:]!r} was stopped after {SECONDS:g} s, so it scores 0."
@@ -57,19 +67,55 @@ def _prepare(owner: int) -> None:
     threading.Thread(target=end_with_the_run, daemon=True).start()
     logging.disable(logging.WARNING)  # math-verify warns that its own timeouts are off
     signal.signal(signal.SIGPROF, stop)
-    _check(r"\boxed{\frac{x}{2}}", r"\boxed{x + 1}", 600)  # imports are not on a check's clock
+    _check(r"\frac{x}{2}", r"\boxed{x + 1}", 600)  # imports are not on a check's clock
 
 
 def _check(reference: str, given: str | None, seconds: float) -> bool:
-    from math_verify import parse, verify
+    from math_verify import verify
 
     faulthandler.dump_traceback_later(120 + seconds, exit=True)  # C code may ignore the signal
     signal.setitimer(signal.ITIMER_PROF, seconds)
     try:
-        expected = parse(reference, parsing_timeout=None)
+        expected = _parse(f"\\boxed{{{reference}}}", "first_match")  # the whole of it, or nothing
         if given is None:
             return any(not isinstance(reading, str) for reading in expected)
-        return bool(verify(expected, parse(given, parsing_timeout=None), timeout_seconds=None))
+        found = _parse(given, "any_match")
+        places = max(map(decimals, _sizes(expected + found)), default=6)
+        if places < 0:  # sympy cannot round to the left of the point without error
+            expected, found, places = _scaled(expected, 6 - places), _scaled(found, 6 - places), 6
+        return bool(verify(expected, found, places, max(15, places + 9), timeout_seconds=None))
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         faulthandler.cancel_dump_traceback_later()
+
+
+def _parse(text: str, mode: str) -> list[Any]:
+    from math_verify import ExprExtractionConfig, LatexExtractionConfig, parse
+
+    latex = LatexExtractionConfig()
+    if _ENDS_IN_VARIABLE.search(text.removesuffix("}").rstrip("$. \n")):
+        latex = replace(
+            latex, normalization_config=replace(latex.normalization_config, units=False)
+        )
+    text = re.sub(r"\bE(?=_)", r"\\Xi", text)  # the parser would take it for Euler's number
+    forms = [latex, ExprExtractionConfig()]
+    return list(parse(text, forms, extraction_mode=mode, parsing_timeout=None))
+
+
+def _scaled(readings: list[Any], exponent: int) -> list[Any]:
+    return [r / 10**exponent if getattr(r, "is_number", False) else r for r in readings]
+
+
+def _sizes(readings: list[Any]) -> list[float]:
+    """The sizes of the numbers in them. math-verify's own tolerance is absolute."""
+    from sympy import Expr, preorder_traversal
+
+    sizes = []
+    for reading in readings:
+        parts = preorder_traversal(reading)
+        for part in parts:
+            if isinstance(part, Expr) and part.is_number:
+                parts.skip()
+                with contextlib.suppress(TypeError, ValueError, ArithmeticError):  # has no size
+                    sizes.append(abs(complex(part.evalf())))
+    return [size for size in sizes if 0 < size < math.inf]

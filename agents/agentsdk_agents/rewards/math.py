@@ -2,156 +2,127 @@
 
 import functools
 import re
+from collections.abc import Sequence
 from decimal import Decimal
-from fractions import Fraction
-from typing import NamedTuple
 
 from agentsdk import DataError
-from agentsdk_agents.rewards import checker
+from agentsdk_agents.rewards import answers, checker
+from agentsdk_agents.rewards.notation import bare, in_usual_spelling, read_number
 
-_DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:E[-+]?\d\d?|e[-+]\d\d)?|\.\d+"
-_NUMBER = re.compile(
-    rf"(?P<minus>(?<![\w)])-)?(?:\\?[$€£])?(?P<digits>(?<![.\d])(?:{_DIGITS})|\d+)"
-    r"(?:/(?P<divisor>0*[1-9]\d*))?(?P<percent> ?\\?%)?"
-)
-_WORD = re.compile(r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log)[A-Za-z]{3,}")
+Reference = str | int | float
+
 _WORDS = re.compile(r"[^\W\d_]{3,}(?: [^\W\d_]+)*")
-_LABEL = re.compile(r"\banswer[*_ ]{0,3}:[*_\s]*(.+)", re.IGNORECASE)
-_BOX_OR_BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
-_LONGEST_NUMBER = 200
+_DOUBT = re.compile(r"\b(?:not|never|or|nor)\b|n['’]t\b")
+_CHOICE = re.compile(r"(?<![\w\\'’])(?!A [a-z]{3})[A-H](?![\w'’])")
+_LABELLED_CHOICE = re.compile(r"(?:\(?([A-H])[.:)])(?: .*)?|([A-H])")
+_FURTHER_CHOICE = re.compile(r"(?:\bor|\band|,) +\(?[A-H]\b|.\([A-H]\)")
+_TEXT_COMMAND = re.compile(r"\\(?:text|math)(?:bf|rm)? ?|\\mbox|[{}]|\\[ ,;]")
+# math-verify would drop the base, and divide the hours by the minutes.
+_WITH_BASE = re.compile(r"(\d[\dA-F]*)(?:_(\d+))?")
+_TIME = re.compile(r"0?(\d\d?:[0-5]\d)(?: *([ap])\.?m\b)?", re.IGNORECASE)
 
 
-class _Number(NamedTuple):
-    value: Fraction
-    is_percent: bool
-    is_ratio: bool
-
-
-def math_reward(response: str, answer: str | int | float) -> float:
+def math_reward(response: str, answer: Reference | Sequence[Reference]) -> float:
     """1.0 if the reply's final answer equals the reference, and otherwise 0.0.
 
     Args:
-        response: What the model wrote.
-        answer: The reference: a number, a formula, or a whole solution that marks its answer.
+        response: What the model wrote. Its thinking is ignored.
+        answer: A number, a formula, a word or a whole solution; or a list of those, any of
+            which is right. One that cannot be read raises `DataError`.
 
     Example:
         assert math_reward("She makes $1,800.", "1800") == 1.0
     """
-    if isinstance(answer, bool) or not isinstance(answer, str | int | float | Decimal):
-        raise DataError(f"The reference answer must be text or a number, not {answer!r:.80}.")
-    reference = _reference(answer if isinstance(answer, str) else f"{Decimal(str(answer)):f}")
+    references = _references(answer)
     # Thinking is no answer, nor is thinking that never ended.
-    text = response.rpartition("</think>")[2].partition("<think>")[0].replace("−", "-")
-    marked = _marked_answer(text)
-    if _bare(text if marked is None else marked) == _bare(reference):
-        return 1.0
-    if _WORDS.fullmatch(_bare(reference)):  # as a product of letters, "Pairs" would be "Paris"
-        return float(_says(_bare(reference), text, marked))
-    is_formula = marked is not None and (_boxed(text) is not None or not _WORD.search(marked))
-    text = text if marked is None else marked
-    if (expected := _number(reference)) is not None:
-        if (given := _number(text) if is_formula else _last_number(text)) is not None:
-            return float(_equal(given, expected))
-        if not re.search(r"\d", text):
-            return 0.0
-    return float(checker.check(_boxed_form(reference), _boxed_form(text) if is_formula else text))
+    text = in_usual_spelling(response.rpartition("</think>")[2].partition("<think>")[0])
+    return float(any(_matches(text, reference) for reference in references))
 
 
-@functools.lru_cache(maxsize=65536)
-def _reference(answer: str) -> str:
-    answer = answer.replace("−", "-")
-    reference = _marked_answer(answer) or answer.strip()
-    if _number(reference) is None:
-        is_blank = _bare(reference) in ("", "NaN")
-        if is_blank or _is_prose(reference) or not _can_read(reference):
-            raise DataError(
-                f"The reference answer {answer!r:.120} cannot be read as mathematics. "
-                "Give the answer alone, after #### or in \\boxed{}."
-            )
-    return reference
-
-
-def _can_read(reference: str) -> bool:
-    return bool(_WORDS.fullmatch(_bare(reference))) or checker.check(_boxed_form(reference))
-
-
-def _says(words: str, text: str, marked: str | None) -> bool:
-    """Whether the words are the marked answer, or else the reply's last ones."""
-    wanted = words.casefold().split()
-    given = re.findall(r"(?<![\\\w])\w+", (text if marked is None else marked).casefold())
-    return wanted == (given[-len(wanted) :] if marked is None else given)
-
-
-def _marked_answer(text: str) -> str | None:
-    """What is in the last box; else after the last `####`; else after the last `Answer:`."""
-    if (boxed := _boxed(text)) is not None:
-        return boxed
-    _, hashes, rest = text.rpartition("####")
-    line, _, below = rest.strip().partition("\n")
-    if hashes and (not below or _number(line) is not None):  # not a Markdown heading
-        return line
-    for label in list(_LABEL.finditer(text))[-1:]:
-        opens_a_solution = _is_prose(label[1]) and text[label.end() :].strip()
-        if _bare(label[1]) and not opens_a_solution:
-            return label[1]
-    return None
-
-
-def _is_prose(text: str) -> bool:
-    return len(_WORD.findall(re.sub(r"\{[^{}]*\}", "", text))) > 2
-
-
-def _boxed(text: str) -> str | None:
-    found, start, depth = None, 0, 0
-    for token in _BOX_OR_BRACE.finditer(text):
-        if len(token[0]) > 2:
-            start, depth = token.end(), 1
-        elif depth and token[0] in "{}":
-            depth += 1 if token[0] == "{" else -1
-            found = found if depth else text[start : token.start()]
-    return found
-
-
-def _bare(text: str) -> str:
-    """Without emphasis, math delimiters and a full stop."""
-    text = re.sub(r"(?<!\\)\\[()[\]]|\\?\$", "", text)
-    return text.lstrip("* \t\n").rstrip("*. \t\n")
-
-
-def _boxed_form(text: str) -> str:
-    return f"\\boxed{{{_bare(text)}}}"
-
-
-def _number(text: str) -> _Number | None:
-    """The number that is all of `text`."""
-    found = _NUMBER.fullmatch(_bare(text).replace("{,}", ",").replace(",\\!", ","))
-    return _value(found) if found else None
-
-
-def _last_number(text: str) -> _Number | None:
-    """None also where that number is part of a formula, as the 2 in `\\sqrt{2}` or `x^2` is."""
-    numbers = list(_NUMBER.finditer(text))
-    if not numbers:
-        return None
-    last = numbers[-1]
-    before, after = text[: last.start()][-1:], text[last.end() :][:2]
-    in_formula = (before and before in "^{}/") or re.match(r"[\^}]|\\[a-z]", after)
-    return None if in_formula else _value(last)
-
-
-def _value(found: re.Match[str]) -> _Number | None:
-    if len(found[0]) > _LONGEST_NUMBER:
-        return None
-    value = Fraction(found["digits"].replace(",", "")) / int(found["divisor"] or 1)
-    return _Number(
-        -value if found["minus"] else value, *map(bool, found.group("percent", "divisor"))
+def _references(answer: Reference | Sequence[Reference]) -> list[str]:
+    listed = answer if isinstance(answer, list | tuple) and answer else [answer]
+    if any(isinstance(a, bool) or not isinstance(a, Reference | Decimal) for a in listed):
+        raise DataError(f"The reference answer must be text or a number, not {answer!r:.80}.")
+    texts = [a if isinstance(a, str) else f"{Decimal(str(a)):f}" for a in listed]
+    if readable := [reference for text in texts for reference in _readings(text)]:
+        return readable
+    raise DataError(
+        f"The reference answer {answer!r:.120} cannot be read as mathematics. "
+        "Give the answer alone, after #### or in \\boxed{}."
     )
 
 
-def _equal(a: _Number, b: _Number) -> bool:
-    """As in math-verify, 50% is both 50 and 0.5, and six decimals stand for a fraction."""
-    if a.value == b.value:
+math_reward.check_answer = _references  # type: ignore[attr-defined]
+
+
+@functools.lru_cache(maxsize=65536)
+def _readings(answer: str) -> tuple[str, ...]:
+    answer = in_usual_spelling(answer)
+    reference = bare(answers.marked_answer(answer) or answer)
+    if euler := re.fullmatch(r"(\d+e)([-+])(\d)", reference):  # 2e-1 is 0.2, or twice e less 1
+        return reference, " ".join(euler.groups())
+    if reference in ("", "NaN") or answers.is_prose(reference):
+        return ()
+    is_plain = read_number(reference) or _WORDS.fullmatch(reference) or _choice(reference)
+    return (reference,) if is_plain or _TIME.match(reference) or checker.check(reference) else ()
+
+
+def _matches(text: str, reference: str) -> bool:
+    marked = answers.marked_answer(text)
+    given = text if marked is None else marked
+    if re.sub(r" ?([-+]) ?", r"\1", bare(given)) == re.sub(r" ?([-+]) ?", r"\1", reference):
         return True
-    first, second = (n.value / 100 if n.is_percent else n.value for n in (a, b))
-    is_rounded = a.is_ratio != b.is_ratio and round(first, 6) == round(second, 6) != 0
-    return first == second or is_rounded
+    if _WORDS.fullmatch(reference):  # as a product of letters, "Pairs" would be "Paris"
+        return _says(reference, given, is_marked=marked is not None)
+    is_formula = marked is not None and bool(answers.boxed(text) or not answers.WORD.search(marked))
+    if letter := _choice(reference):
+        if not is_formula:
+            return _chooses(letter, given)
+        if said_letter := _choice(given):
+            return said_letter == letter and not _FURTHER_CHOICE.search(_plain(given))
+    if time := _TIME.fullmatch(_plain(reference)):
+        for said in list(_TIME.finditer(_plain(given)))[-1:]:
+            return _agree(time, said) and len(_TIME.findall(given if is_formula else "")) < 2
+    if (expected := read_number(reference)) or _WITH_BASE.fullmatch(_plain(reference)):
+        given, is_formula = given if is_formula else answers.last_number(given) or "", True
+        if expected and (number := read_number(re.sub(r"(?<=\d) [mgsh]$", "", bare(given)))):
+            return number.equals(expected)
+        if not bare(given) or _has_other_base(_plain(given), _plain(reference)):
+            return False
+    return checker.check(reference, f"\\boxed{{{bare(given)}}}" if is_formula else given)
+
+
+def _says(words: str, given: str, is_marked: bool) -> bool:
+    """Whether the words are the marked answer, or else end the reply with no doubt before them."""
+    wanted = words.casefold().split()
+    said = re.findall(r"(?<![\\\w])\w+(?:['’]t)?", given.casefold())
+    if is_marked:
+        return said == wanted
+    before = " ".join(said[: -len(wanted)][-2:])
+    return said[-len(wanted) :] == wanted and not _DOUBT.search(before)
+
+
+def _choice(text: str) -> str | None:
+    """The letter of a multiple-choice answer, such as `B`, `(B)` or `B. Paris`."""
+    found = _LABELLED_CHOICE.fullmatch(_plain(text))
+    return found and (found[1] or found[2])
+
+
+def _chooses(letter: str, text: str) -> bool:
+    sentence = answers.last_sentence(text)
+    return set(_CHOICE.findall(sentence)) == {letter} and not _DOUBT.search(sentence)
+
+
+def _agree(a: re.Match[str], b: re.Match[str]) -> bool:
+    """Whether two times are the same. Either may leave out a.m. or p.m."""
+    return a[1] == b[1] and (not a[2] or not b[2] or a[2].lower() == b[2].lower())
+
+
+def _has_other_base(given: str, reference: str) -> bool:
+    """The reply may leave out a base that the reference has, since the question names it."""
+    said, wanted = _WITH_BASE.fullmatch(given), _WITH_BASE.fullmatch(reference)
+    return bool(said and said[2] and said[2] != ((wanted and wanted[2]) or "10"))
+
+
+def _plain(text: str) -> str:
+    return bare(_TEXT_COMMAND.sub("", text))

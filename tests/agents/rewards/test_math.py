@@ -1,4 +1,7 @@
 import json
+import os
+import random
+import re
 import signal
 import subprocess
 import sys
@@ -6,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from agentsdk.errors import DataError
+from agentsdk import DataError, load_rows
 from agentsdk_agents.rewards import checker
 from agentsdk_agents.rewards.math import math_reward
 
@@ -56,6 +59,35 @@ ENDLESS = r"\boxed{9^{9^{9^{9}}}}"
         (r"\boxed{Pairs}", "Paris", 0),
         (r"\boxed{not even}", "even", 0),
         ("Paris, or Rome", "Paris", 0),
+        ("It is not even", "even", 0),
+        ("It isn't even.", "even", 0),
+        ("It is odd or even.", "even", 0),
+        ("It is not odd, so it is even.", "even", 1),
+        (r"\boxed{3 \times 10^{-19}}", r"1.6 \times 10^{-19}", 0),
+        (r"\boxed{16 \times 10^{-20}}", r"1.6 \times 10^{-19}", 1),
+        (r"\boxed{4.5 \times 10^{33}}", "4.5e33", 1),
+        (r"\boxed{4.6 \times 10^{33}}", "4.5e33", 0),
+        (r"It is $6 \cdot 10^{13}$ m.", "6e13", 1),
+        ("0.000333", "1/3000", 0),
+        ("0.00033333", "1/3000", 1),
+        (r"\boxed{12\,500}", "512", 0),
+        (r"\boxed{10\,000}", "10000", 1),
+        ("It is –5", "5", 0),
+        (r"\boxed{–5}", "−5", 1),
+        ("The answer is (B).", "B", 1),
+        ("The answer is (B).", r"\text{(C)}", 0),
+        ("A quick check gives **B**.", "(B)", 1),
+        (r"\boxed{\textbf{(B) } 42}", "B", 1),
+        ("It is (A), (B) or (C).", "B", 0),
+        ("It is not B.", "B", 0),
+        (r"\boxed{2:15}", "4:30", 0),
+        (r"\boxed{4:30 \text{ a.m.}}", "4:30 pm", 0),
+        ("She leaves at 04:30 PM.", "4:30 pm", 1),
+        (r"\boxed{52_8}", "52", 0),
+        ("<answer>17</answer> after 18 tries", "17", 1),
+        ("It is 2", ["2"], 1),
+        ("It is 0.02", ["0.01\n", "0.02"], 1),
+        ("It is 0.03", ["0.01\n", "0.02"], 0),
     ],
 )
 def test_plain_numbers_and_words_need_no_checker(monkeypatch, response, answer, reward):
@@ -80,6 +112,39 @@ FORMULAS = [
     (r"It is $\sqrt{2}$.", "2", 0),
     (r"It is $\frac{1}{2}$.", "2", 0),
     (r"It is $\frac{1}{2}$.", "0.5", 1),
+    (r"\boxed{7}", "7m", 0),
+    (r"\boxed{2t}", "2", 0),
+    (r"\boxed{m \cdot 7}", "7m", 1),
+    (r"\boxed{7 m}", "7", 1),
+    (r"\boxed{864}", r"864 \mbox{ inches}^2", 1),
+    (r"\boxed{c + b + a}", "a + b + c", 1),
+    (r"\boxed{a + b}", "a + b + c", 0),
+    ("The answer is $(3, 4)$", "4", 0),
+    ("The answer is (3, 4).", "4", 0),
+    ("The answer is $(3, 4)$", "(3,4)", 1),
+    ("It is 3+4i", "4", 0),
+    ("It is 3 + i", "3", 0),
+    (r"\boxed{4i + 3}", "3+4i", 1),
+    ("We meet at 4:30", "30", 0),
+    (r"\boxed{52_9}", "52_8", 0),
+    (r"\boxed{52_{8}}", "52_8", 1),
+    (r"\boxed{52}", "52_8", 1),
+    (r"\boxed{30°}", "30", 1),
+    ("The angle is 30°.", "30", 1),
+    (r"<answer>3\sqrt{2}</answer>", r"\sqrt{18}", 1),
+    (r"\boxed{1} and \boxed{-2}", "1, -2", 1),
+    (r"$x = \boxed{-2}$ or $x = \boxed{1}$", "1, -2", 1),
+    (r"\boxed{1}, \boxed{-2}, \boxed{3}", "1, -2", 0),
+    (r"\boxed{17} or \boxed{18}", "18", 0),
+    (r"\boxed{(A) \text{ or } (B)}", "A", 0),
+    (r"\boxed{200, 100}", "$100$,$200$", 1),
+    (r"\boxed{2e - 1}", "2e-1", 1),
+    (r"\boxed{\frac{1}{3 \cdot 10^{20}}}", "3.3333e-21", 1),
+    (r"\boxed{\frac{1}{4 \cdot 10^{20}}}", "3.3333e-21", 0),
+    (r"\boxed{2\pi \cdot 10^{-19}}", r"3\pi \cdot 10^{-19}", 0),
+    (r"\boxed{(1, 0.0000002)}", "(1, 0.0000001)", 0),
+    (r"\boxed{2^{100}}", r"1.267651 \times 10^{30}", 1),
+    (r"\boxed{2^{100} + 1}", "2^{100}", 0),
 ]
 
 
@@ -90,7 +155,7 @@ def test_formulas_from_many_threads():
 
 
 @pytest.mark.parametrize(
-    "answer", [None, "", "$$", float("nan"), ["1"], "ask the teacher", r"\frac{"]
+    "answer", [None, "", "$$", float("nan"), [], [None], "ask the teacher", r"\frac{"]
 )
 def test_a_reference_that_cannot_be_read_is_an_error(answer):
     with pytest.raises(DataError, match="reference answer"):
@@ -100,9 +165,9 @@ def test_a_reference_that_cannot_be_read_is_an_error(answer):
 def test_a_hung_check_is_stopped_and_the_next_one_works(caplog, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(checker, "SECONDS", 0.5)
-        assert not checker.check(r"\boxed{2}", ENDLESS)
+        assert not checker.check("2", ENDLESS)
     assert "scores 0" in caplog.text
-    assert checker.check(r"\boxed{2}", r"\boxed{1 + 1}")
+    assert checker.check("2", r"\boxed{1 + 1}")
 
 
 def test_a_checker_needs_no_main_guard_and_dies_with_a_killed_run(tmp_path):
@@ -118,12 +183,46 @@ os.kill(os.getpid(), signal.SIGKILL)
     assert (run.stdout, run.returncode) == ("1.0\n", -signal.SIGKILL)
 
 
+def test_a_killed_checker_is_a_fault_of_the_machinery_and_is_replaced():
+    workers = checker._workers(os.getpid())
+    os.kill(workers.submit(os.getpid).result(), signal.SIGKILL)
+    with pytest.raises(ConnectionError, match="math checker was killed"):
+        checker.check("2", ENDLESS)
+    assert math_reward(r"\boxed{1 + 1}", "2") == 1
+
+
 def test_agrees_with_the_labels_of_gsm8k(shared):
-    lines = (shared / "reference/gsm8k_graded.jsonl").read_text().splitlines()
-    agree = [
-        math_reward(c["response"], c["answer"]) == c["correct"] for c in map(json.loads, lines)
-    ]
-    assert sum(agree) >= 0.99 * len(agree) > 0
+    files = (shared / "reference").glob("gsm8k_graded*.jsonl")
+    cases = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    wrong = [c for c in cases if math_reward(c["response"], c["answer"]) != c["correct"]]
+    print(f"{len(cases) - len(wrong)} of {len(cases)} agree")
+    assert len(wrong) <= 0.01 * len(cases) > 0
+
+
+@pytest.mark.slow
+def test_the_references_of_three_public_sets(shared):
+    files = [shared / "data" / name for name in ("math500.jsonl", "minerva.json", "olympiad.json")]
+    references = [row["answer"] for row in load_rows(files)]
+    texts = [(answer if isinstance(answer, str) else answer[0]).strip() for answer in references]
+
+    def is_paid(text, answer):
+        try:  # \displaystyle keeps a comparison of the two texts from settling it
+            return bool(math_reward(rf"So \boxed{{\displaystyle {text}}}.", answer))
+        except DataError:
+            return False
+
+    def with_one_number_changed(text):
+        number = random.Random(text).choice(list(re.finditer(r"\d+", text)))
+        return f"{text[: number.start()]}{int(number[0]) + 1}{text[number.end() :]}"
+
+    pairs = list(zip(texts, references, strict=True))
+    changed = [(with_one_number_changed(t), answer) for t, answer in pairs if re.search(r"\d", t)]
+    missed = [text for text, answer in pairs if not is_paid(text, answer)]
+    paid = [text for text, answer in changed if is_paid(text, answer)]
+    print(f"Of {len(pairs)}, missed: {missed}. Of {len(changed)} changed, paid: {paid}.")
+    assert len(pairs) == 1447
+    assert len(missed) <= 0.01 * len(pairs)
+    assert len(paid) < 0.005 * len(changed)
 
 
 def test_whole_gsm8k_solutions_are_references(shared):

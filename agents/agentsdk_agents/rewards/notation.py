@@ -1,0 +1,71 @@
+"""The ways of writing one and the same answer, and plain numbers, which need no sympy."""
+
+import re
+from fractions import Fraction
+from typing import NamedTuple
+
+_SPELLINGS = [
+    (re.compile(pattern), usual)
+    for pattern, usual in [
+        (r"[−–‒﹣－]", "-"),
+        (r"\s*°", r"^\\circ "),
+        (r"\$\s*,\s*\$", ", "),
+        (r"(?<=\d)(?:\{,\}|,\\! ?|\\[,;! ]|[\u2009\u202f\u00a0])(?=\d{3}(?!\d))", ","),
+        # To math-verify, E makes one number, which it compares to a given number of digits.
+        (r"(?<![\w.^/])(\d+\.\d+) ?(?:\\times|\\cdot|×) ?10\^(?:\{([-+]?\d+)\}|(\d))", r"\1E\2\3"),
+        (r"(?<![\w.^/])(\d+\.\d+)e([-+]?\d+)(?!\w)", r"\1E\2"),
+    ]
+]
+NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)])-)?(?:\\?[$€£])?"
+    r"(?P<digits>(?<![.\d])(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)|\d+)"
+    r"(?:(?:[Ee]| ?(?:\\times|\\cdot|×) ?10\^(?P<brace>\{)?)"
+    r"(?P<power>[-+]?\d{1,3})(?!\d)(?(brace)\}))?"
+    r"(?:/(?P<divisor>0*[1-9]\d*))?(?P<percent> ?\\?%)?"
+)
+_LONGEST_NUMBER = 200
+
+
+class Number(NamedTuple):
+    value: Fraction
+    is_percent: bool
+    is_ratio: bool
+
+    def equals(self, other: "Number") -> bool:
+        """As in math-verify, 50% is both 50 and 0.5, and six decimals stand for a fraction."""
+        a, b = (n.value / 100 if n.is_percent else n.value for n in (self, other))
+        is_rounded = self.is_ratio != other.is_ratio and is_close(a, b)
+        return self.value == other.value or a == b or is_rounded
+
+
+def is_close(a: Fraction, b: Fraction) -> bool:
+    places = decimals(float(min(abs(a), 10**300)))
+    return round(a, places) == round(b, places)
+
+
+def decimals(size: float) -> int:
+    """How many decimals count in a number of this size: 6, but relative to one far from 1."""
+    exponent = int(f"{size:e}".partition("e")[2])
+    return 6 - exponent if exponent >= 15 else max(6, 4 - exponent)
+
+
+def in_usual_spelling(text: str) -> str:
+    for pattern, usual in _SPELLINGS:
+        text = pattern.sub(usual, text)
+    return text
+
+
+def bare(text: str) -> str:
+    """Without emphasis, math delimiters and a full stop."""
+    text = re.sub(r"(?<!\\)\\[()[\]]|\\?\$", "", text)
+    return text.lstrip("* \t\n").rstrip("*. \t\n")
+
+
+def read_number(text: str) -> Number | None:
+    """The number that is all of `text`."""
+    found = NUMBER.fullmatch(bare(text))
+    if not found or len(found[0]) > _LONGEST_NUMBER:
+        return None
+    value = Fraction(f"{found['digits'].replace(',', '')}e{found['power'] or 0}")
+    value /= int(found["divisor"] or 1) * (-1 if found["minus"] else 1)
+    return Number(value, bool(found["percent"]), bool(found["divisor"]))
