@@ -1,12 +1,15 @@
 """How large and how deeply nested a value from outside may be. All are far above real use."""
 
 import json
+import re
+import tomllib
 from dataclasses import dataclass
 from typing import Any
 
 from agentsdk.errors import AgentSDKError
 
 MIB = 2**20
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 
 
 class LimitError(AgentSDKError, ValueError):
@@ -48,6 +51,12 @@ class Limit:
             raise self.too_deep() from None
         self.check(value)
         return value
+
+    def parse_toml(self, text: str) -> dict[str, Any]:
+        """Raises ValueError. tomllib needs memory by the square of a dotted key's length."""
+        if re.search(f"(?:{_KEY_PART}){{{self.depth}}}", text):
+            raise self.too_deep()
+        return tomllib.loads(text)
 
     def too_large(self) -> LimitError:
         return LimitError(f"{self.what} is larger than the limit of {self.size / MIB:g} MiB")

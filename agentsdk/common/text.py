@@ -3,6 +3,7 @@
 import gzip
 import io
 import itertools
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +16,10 @@ from agentsdk.errors import DataError
 
 # With more one-byte encodings to choose from, a file with a single accent is often misread.
 _ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 cp1252 gb18030"
+_LATEX_AS_ESCAPE = re.compile(
+    r"\\(?<!\\\\)(?:[bf][a-z]{2,}|t(?:imes|heta|frac|riangle|ext(?:bf|it)?\{|ilde|au\b)"
+    r"|r(?:ight|angle|ho\b)|n(?:abla|otin|eq(?! *=))(?![a-z]))"
+)
 
 
 def read_lines(path: Path, limit: Limit) -> Iterator[str]:
@@ -58,3 +63,13 @@ def read_text(path: Path, limit: Limit) -> str:
         if text.tell() > limit.size:
             raise DataError(f"{path}: {limit.too_large()}.")
     return text.getvalue()
+
+
+def warn_of_lost_latex(json_text: str, place: str) -> bool:
+    """JSON and TOML read the start of a command such as \\frac as a control character."""
+    if found := _LATEX_AS_ESCAPE.search(json_text):
+        warn_once(
+            f"{place}: {found[0]} has a single backslash, so {found[0][:2]} is read as a control "
+            f"character. If it is LaTeX, write \\{found[0]}, here and wherever else it occurs."
+        )
+    return bool(found)

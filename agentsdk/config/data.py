@@ -5,24 +5,44 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import ValidationInfo, field_serializer, field_validator
+from pydantic import Field, PositiveFloat, ValidationInfo, field_serializer, field_validator
 
 from agentsdk.config.section import Section
 
 DATA_KEYS = (("data", "train"), ("data", "eval"))
 IN_MEMORY = re.compile(r"<(\d+ )?rows in memory>")
 """What stands for rows from Python in a saved config."""
+HUB_NAME = re.compile(r"hf:(?P<name>[^:@]+)(?::(?P<subset>[^:@]+))?(?:@(?P<split>.+))?")
+
+
+class ColumnsConfig(Section):
+    prompt: tuple[str, ...] = ()
+    """Name of the column that holds the prompt. List several if the sources differ."""
+    answer: tuple[str, ...] = ()
+    """Name of the column that holds the reference answer. List several if the sources differ."""
+
+    @field_validator("prompt", "answer", mode="before")
+    @classmethod
+    def _one_or_many(cls, names: Any) -> Any:
+        return [names] if isinstance(names, str) else names
 
 
 class DataConfig(Section):
     train: Any
-    """A file, a glob or a list of them; from Python also a list of dicts or `datasets.Dataset`."""
+    """A file, a glob, `hf:OWNER/NAME@SPLIT` or a list of them; from Python, also rows."""
     eval: Any = None
     """Rows to evaluate on before, during and after training, in the same forms."""
     shuffle: bool = False
     """Off keeps file order; on draws a new permutation for each pass over the rows."""
     seed: int | None = None
     """Seed of the shuffle. By default, `seed`."""
+    weights: tuple[PositiveFloat, ...] = ()
+    """Share of the training prompts that comes from each source in `data.train`, such as [3, 1]."""
+    columns: ColumnsConfig = ColumnsConfig()
+    templated: bool = False
+    """The prompts already hold the chat template, so the model gets them as they are."""
+    skip_solved: int | None = Field(None, ge=1)
+    """Leave out a prompt once its whole group has passed this many times in a row."""
 
     @field_validator("train", "eval")
     @classmethod

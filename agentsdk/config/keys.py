@@ -3,7 +3,6 @@
 import difflib
 import json
 import shlex
-import tomllib
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -67,6 +66,7 @@ def parse_override(override: str) -> tuple[Key, Any]:
         raise ConfigError(f"{override!r} is not of the form key=value, as in optim.lr=1e-5.")
     key, annotation = look_up(tuple(name.strip().removeprefix("--").split(".")))
     try:
+        override.encode()  # bytes that the terminal sent in another encoding could not be saved
         return key, _value(text, key, annotation)
     except RecursionError:
         raise ConfigError(f"{name}: {CONFIG.too_deep()}.") from None
@@ -123,8 +123,8 @@ def _literal(text: str) -> Any:
     except ValueError:
         pass
     try:
-        [value] = tomllib.loads(f"value = {text}").values()
-        tomllib.loads(f"value = [{text}]")  # fails where a `#` hid the rest as a comment
+        [value] = CONFIG.parse_toml(f"value = {text}").values()
+        CONFIG.parse_toml(f"value = [{text}]")  # fails where a `#` hid the rest as a comment
     except ValueError:
         raise ValueError(
             """write it as JSON or TOML, such as '["a", "b"]' or '{a = 1}'"""

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from agentsdk.common.formats import FORMAT
 from agentsdk.common.limits import CONFIG, LimitError
-from agentsdk.common.text import read_text
+from agentsdk.common.text import read_text, warn_of_lost_latex
 from agentsdk.config.keys import Key, conform, parse_override
 from agentsdk.config.paths import with_absolute_paths
 from agentsdk.config.run import Config
@@ -64,8 +64,9 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise ConfigError(f"{path.parent} is not a run folder. Name the config file inside it.")
     try:
         text = read_text(path, CONFIG)
-        table = _from_json(text, path) if path.suffix == ".json" else tomllib.loads(text)
+        table = _from_json(text, path) if path.suffix == ".json" else CONFIG.parse_toml(text)
         CONFIG.check(table)
+        warn_of_lost_latex(json.dumps(table, default=str), str(path))
         conformed: dict[str, Any] = with_absolute_paths(conform(table), path.parent)
     except DataError as error:
         raise ConfigError(str(error)) from error

@@ -1,15 +1,17 @@
 """Makes the paths in a config absolute, so that it means the same from any folder."""
 
+import glob
 import os
 import re
 import shlex
 from pathlib import Path
 from typing import Any
 
-from agentsdk.config.data import DATA_KEYS, IN_MEMORY, is_file_list
+from agentsdk.config.data import DATA_KEYS, HUB_NAME, IN_MEMORY, is_file_list
 from agentsdk.config.keys import Key
 from agentsdk.errors import ConfigError
 
+_SEVERAL_SOURCES = re.compile(r"(?:\.\w+|\*|hf:[^,]+) *,")
 _PYTHON_OBJECT = re.compile(r"([^\n]+\.py)(:\w+)")
 
 
@@ -17,11 +19,10 @@ def with_absolute_paths(value: Any, folder: Path, key: Key = ()) -> Any:
     """A copy of the config, or of the value of `key`, with its paths taken from `folder`."""
     if key in DATA_KEYS:
         if is_file_list(value):
-            return [_absolute(name, folder) for name in value]
-        is_file = isinstance(value, os.PathLike) or (
-            isinstance(value, str) and not IN_MEMORY.fullmatch(value)
-        )
-        return _absolute(value, folder) if is_file else value
+            return [_source(name, folder) for name in value]
+        if isinstance(value, str) and _SEVERAL_SOURCES.search(value) and not _exists(value, folder):
+            return [_source(name.strip(), folder) for name in value.split(",") if name.strip()]
+        return _source(value, folder) if isinstance(value, str | os.PathLike) else value
     if isinstance(value, dict):
         kept = ["model"] if value.get("api") else []  # the endpoint's name for it, not a folder
         return {
@@ -33,6 +34,19 @@ def with_absolute_paths(value: Any, folder: Path, key: Key = ()) -> Any:
     if isinstance(value, str | os.PathLike):
         return _text(value, folder, key[2:] if key[:1] == ("policies",) else key)
     return value
+
+
+def _source(name: str | os.PathLike[str], folder: Path) -> str:
+    text = os.fspath(name)
+    if hub := HUB_NAME.fullmatch(text):  # `datasets` also takes the name of a folder
+        start = _absolute(hub["name"], folder) if hub["name"].startswith((".", "~")) else None
+        return f"hf:{start}{text[hub.end('name') :]}" if start else text
+    return text if IN_MEMORY.fullmatch(text) else _absolute(text, folder)
+
+
+def _exists(pattern: str, folder: Path) -> bool:
+    path = _absolute(pattern, folder)
+    return os.path.exists(path) or any(glob.iglob(path, recursive=True))  # noqa: PTH110, PTH207
 
 
 def _text(value: str | os.PathLike[str], folder: Path, key: Key) -> Any:

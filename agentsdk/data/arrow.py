@@ -15,8 +15,16 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from agentsdk.common.limits import MIB, ROW
-from agentsdk.data.layout import KNOWN_COLUMNS, Row, column_name, make_row
-from agentsdk.data.parts import Part, narrow_fields
+from agentsdk.data.cells import Row
+from agentsdk.data.layout import (
+    KNOWN_COLUMNS,
+    MEDIA_COLUMNS,
+    Layout,
+    column_name,
+    finish_row,
+    make_row,
+)
+from agentsdk.data.parts import Part, Spill
 from agentsdk.errors import DataError
 
 _BATCH_ROWS = 512
@@ -26,15 +34,15 @@ _SMALL_FILE_ROWS = 10_000
 class ParquetPart(Part):
     """A large file has a row of each shape checked in every batch; the others when taken."""
 
-    def __init__(self, path: Path) -> None:
-        super().__init__()
-        self._path = path
+    def __init__(self, path: Path, layout: Layout, spill: Spill) -> None:
+        super().__init__(spill)
+        self._path, self._layout = path, layout
         self._starts: list[int] = []
         for batch in _read_batches(path):
             may_be_too_large = batch.get_total_buffer_size() > ROW.size
-            for index in range(len(batch)) if may_be_too_large else _one_of_each_shape(batch):
-                row = self._row(batch, self.size, index)
-                narrow_fields(self.fields, row.get("agent_name") or None, row)
+            checked = range(len(batch)) if may_be_too_large else _one_of_each_shape(batch, layout)
+            for index in checked:
+                self._note_fields(self._row(batch, self.size, index))
             self._spill.append(_serialized(batch))
             self._starts.append(self.size)
             self.size += len(batch)
@@ -50,19 +58,20 @@ class ParquetPart(Part):
         return rows
 
     def _batch(self, number: int) -> Any:
-        return pa.ipc.open_stream(self._spill[number]).read_next_batch()
+        return pa.ipc.open_stream(self._spill[self._first + number]).read_next_batch()
 
     def _row(self, batch: Any, start: int, index: int) -> Row:
         place = f"{self._path}, row {start + index}"
-        return make_row(_record(batch, index, place), place)
+        row = make_row(_record(batch, index, place), place, self._layout)
+        return finish_row(row, place, self._layout)
 
 
-def read_dataset(dataset: Any) -> Iterator[tuple[str, Any]]:
+def read_dataset(dataset: Any, name: str = "The data set") -> Iterator[tuple[str, Any]]:
     """Each record of a `datasets.Dataset` with its place."""
     row = 0
     for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
         for index in range(len(table)):
-            place = f"The data set, row {row}"
+            place = f"{name}, row {row}"
             yield place, _record(table, index, place)
             row += 1
 
@@ -87,16 +96,17 @@ def _serialized(batch: Any) -> Any:
     return sink.getvalue()
 
 
-def _one_of_each_shape(batch: Any) -> list[int]:
+def _one_of_each_shape(batch: Any, layout: Layout) -> list[int]:
     """Rows of one shape have the same agent, and the same known columns filled."""
-    traits = []
+    own = map(column_name, layout.prompt + layout.answer)
+    telling, traits = {*KNOWN_COLUMNS, *MEDIA_COLUMNS, *own, "conversations"}, []
     for name, column in zip(map(column_name, batch.schema.names), batch.columns, strict=True):
         if name == "reward_model" and pa.types.is_struct(column.type):
             inner = dict(zip((field.name for field in column.type), column.flatten(), strict=True))
             traits += [_blank(inner["ground_truth"])] if "ground_truth" in inner else []
         if name == "agent_name" and not pa.types.is_nested(column.type):
             traits.append(column.dictionary_encode().indices)
-        if name in KNOWN_COLUMNS:
+        if name in telling:
             traits.append(_blank(column))
     varied = [trait for trait in traits if len(trait.unique()) > 1]
     shapes = zip(*(trait.to_pylist() for trait in varied), strict=True)

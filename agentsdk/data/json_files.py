@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from agentsdk.common.limits import JSON_DOCUMENT, ROW
-from agentsdk.common.text import read_lines, read_text
+from agentsdk.common.text import read_lines, read_text, warn_of_lost_latex
 from agentsdk.data.layout import KNOWN_COLUMNS, PROMPT_COLUMNS, column_name
 from agentsdk.errors import DataError
 
@@ -22,14 +22,18 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
     if first == "{" or first.startswith("["):
         yield from read_json(path)
         return
+    is_warned = False
     for number, line in enumerate(read_lines(path, ROW), 1):
         if line.strip():
+            is_warned = is_warned or warn_of_lost_latex(line, f"{path}, line {number}")
             yield from _records(line.rstrip(), path, number)
 
 
 def read_json(path: Path) -> Iterator[tuple[str, Any]]:
     """An array of records, records one after another, or one object that wraps the array."""
     text = read_text(path, JSON_DOCUMENT)
+    lines = enumerate(text.split("\n"), 1)
+    any(warn_of_lost_latex(line, f"{path}, line {number}") for number, line in lines)
     records = _records(text, path, 1)
     first = list(itertools.islice(records, 2))
     is_one_object = len(first) == 1 and text.lstrip().startswith("{")
@@ -64,7 +68,9 @@ def _records(text: str, path: Path, first_line: int) -> Iterator[tuple[str, Any]
             record, end = _DECODER.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             place = f"{path}, line {first_line + error.lineno - 1}"
-            raise DataError(f"{place}: not JSON ({error.msg}, column {error.colno}).") from error
+            hint = " Write each backslash twice, as in \\\\sqrt." * ("escape" in error.msg)
+            cause = f"{error.msg}, column {error.colno}"
+            raise DataError(f"{place}: not JSON ({cause}).{hint}") from error
         except RecursionError:
             raise DataError(f"{path}, line {line}: {ROW.too_deep()}.") from None
         except ValueError as error:

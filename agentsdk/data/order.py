@@ -1,9 +1,39 @@
 """The order of the rows, as a pure function: there is no state to save and no list to shuffle."""
 
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Config
+from agentsdk.errors import ConfigError
 
 _ROUNDS = 12  # fewer leave the permutations of a handful of rows unevenly likely
+
+
+class Order:
+    """The endless stream of rows that training draws from, by the number of the draw."""
+
+    def __init__(self, config: Config, source_sizes: Sequence[int]) -> None:
+        self._sizes, self._seed = source_sizes, shuffle_seed(config)
+        self._weights = [Fraction(str(weight)) for weight in config.data.weights]
+        if self._weights and len(self._weights) != len(source_sizes):
+            raise ConfigError(
+                f"data.weights has {len(self._weights)} number(s), but data.train lists "
+                f"{len(source_sizes)} source(s). Give one weight for each. A glob is one source."
+            )
+        if self._weights and 0 in source_sizes:
+            empty = source_sizes.index(0) + 1
+            raise ConfigError(f"Source {empty} of data.train has a weight, but no rows.")
+
+    def place(self, draw: int) -> tuple[int, int]:
+        """The epoch and the row. Under weights, each source counts its own epochs."""
+        if not self._weights:
+            return draw_order(draw, sum(self._sizes), self._seed)
+        source, turn = _take_turns(draw, self._weights)
+        seed = None if self._seed is None else derive_seed("source", self._seed, source)
+        epoch, row = draw_order(turn, self._sizes[source], seed)
+        return epoch, sum(self._sizes[:source]) + row
 
 
 def shuffle_seed(config: Config) -> int | None:
@@ -23,6 +53,21 @@ def draw_order(draw: int, size: int, seed: int | None) -> tuple[int, int]:
     while (row := _feistel(row, 1 << half_bits, key)) >= size:
         pass
     return epoch, row
+
+
+def _take_turns(draw: int, weights: list[Fraction]) -> tuple[int, int]:
+    """Whose turn a draw is, and how many that source has had.
+
+    Turn k of a source falls at the time (k + 1/2) / weight, so every stretch has the right mix.
+    """
+    half, sources = Fraction(1, 2), range(len(weights))
+    shortly_before = max(0, draw - len(weights)) / sum(weights, Fraction())
+    turns = [math.floor(shortly_before * weight + half) for weight in weights]
+    while True:
+        source = min(sources, key=lambda s: (turns[s] + half) / weights[s])
+        if sum(turns) == draw:
+            return source, turns[source]
+        turns[source] += 1
 
 
 def _feistel(number: int, base: int, key: int) -> int:

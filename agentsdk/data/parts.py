@@ -1,4 +1,4 @@
-"""The rows of one source, kept in a temporary file so that memory does not grow with them."""
+"""The rows of one file, kept in a temporary file so that memory does not grow with them."""
 
 import os
 import pickle
@@ -6,10 +6,11 @@ import tempfile
 import weakref
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from agentsdk.data.layout import Row, make_row
+from agentsdk.data.cells import Row
+from agentsdk.data.layout import Layout, finish_row, make_row
 
 FieldsByAgent = dict[str | None, set[str]]
 
@@ -24,6 +25,9 @@ class Spill:
         self._ends = array("Q", [0])
         weakref.finalize(self, self._file.close)
 
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
     def append(self, data: Any) -> None:
         self._ends.append(self._ends[-1] + self._file.write(data))
 
@@ -34,10 +38,18 @@ class Spill:
 
 
 class Part(ABC):
-    def __init__(self) -> None:
+    """The parts of a data set fill one spill in turn, so that they hold only one file open."""
+
+    def __init__(self, spill: Spill) -> None:
         self.size = 0
         self.fields: FieldsByAgent = {}
-        self._spill = Spill()
+        self.columns: set[str] = set()
+        """The fields that any of its rows has."""
+        self._spill, self._first = spill, len(spill)
+
+    def _note_fields(self, row: Row) -> None:
+        narrow_fields(self.fields, row.get("agent_name") or None, row)
+        self.columns.update(row)
 
     @abstractmethod
     def take(self, indices: Sequence[int]) -> list[Row]:
@@ -45,18 +57,26 @@ class Part(ABC):
 
 
 class RecordPart(Part):
-    """Checks and stores every row as it is read."""
+    """Checks and stores every row as it is read. `digest` is given each row, as bytes."""
 
-    def __init__(self, records: Iterable[tuple[str, Any]]) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        records: Iterable[tuple[str, Any]],
+        layout: Layout,
+        spill: Spill,
+        digest: Callable[[bytes], None] | None = None,
+    ) -> None:
+        super().__init__(spill)
         for place, record in records:
-            row = make_row(record, place)
-            narrow_fields(self.fields, row.get("agent_name") or None, row)
+            row = make_row(record, place, layout)
+            if digest:
+                digest(ascii([row]).encode())
+            self._note_fields(finish_row(row, place, layout))
             self._spill.append(pickle.dumps(row))
             self.size += 1
 
     def take(self, indices: Sequence[int]) -> list[Row]:
-        return [pickle.loads(self._spill[index]) for index in indices]
+        return [pickle.loads(self._spill[self._first + index]) for index in indices]
 
 
 def narrow_fields(fields: FieldsByAgent, agent: str | None, names: Iterable[str]) -> None:

@@ -1,40 +1,28 @@
-"""Finds the files of a data source, and gives their rows as one sequence."""
+"""The rows of one or more sources, as one sequence."""
 
 import bisect
-import glob
 import hashlib
 import itertools
 import os
-import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, overload
 
-from agentsdk.common.log import warn_once
-from agentsdk.config.data import IN_MEMORY
-from agentsdk.data.json_files import read_json, read_json_lines
-from agentsdk.data.layout import Row
-from agentsdk.data.parts import FieldsByAgent, Part, RecordPart, narrow_fields
-from agentsdk.data.tables import read_table
+from agentsdk.config import DataConfig
+from agentsdk.data.cells import Row
+from agentsdk.data.layout import Layout, column_name
+from agentsdk.data.parts import FieldsByAgent, narrow_fields
+from agentsdk.data.sources import Source, open_sources
 from agentsdk.errors import DataError, did_you_mean
-
-_READERS = {
-    ".jsonl": read_json_lines,
-    ".ndjson": read_json_lines,
-    ".json": read_json,
-    ".csv": read_table,
-    ".tsv": read_table,
-}
-_PARQUET = (".parquet", ".pq")
 
 
 class Rows(Sequence[Row]):
     """Rows as an agent gets them. Each access gives a fresh copy."""
 
-    def __init__(self, parts: list[Part], fingerprint: str) -> None:
-        self._parts = parts
-        self._starts = [0, *itertools.accumulate(part.size for part in parts)]
+    def __init__(self, sources: list[Source], fingerprint: str) -> None:
+        self._parts = [part for source in sources for part in source.parts if part.size]
+        self._starts = [0, *itertools.accumulate(part.size for part in self._parts)]
+        self.source_sizes = [sum(part.size for part in source.parts) for source in sources]
+        """The number of rows of each source that was listed. A glob is one source."""
         self.fingerprint = fingerprint
         """Changes with the content or the order of the data, not with its location."""
 
@@ -80,84 +68,49 @@ def load_rows(source: Any) -> Rows:
     """Open data as a sequence of rows, each with `raw_prompt` and the source's columns.
 
     Args:
-        source: A file, a glob, a list of those, a list of dicts or a `datasets.Dataset`.
+        source: A file, a glob, `hf:OWNER/NAME@SPLIT`, a list of dicts, a `datasets.Dataset`, or a
+            list of those.
 
     Example:
         first_prompt = load_rows("train.jsonl")[0]["raw_prompt"]
     """
-    if isinstance(source, Rows):
-        return source
-    names = [source] if isinstance(source, str | os.PathLike) else source
+    return source if isinstance(source, Rows) else _load(source, Layout())
+
+
+def load_data(config: DataConfig, source: Any) -> Rows:
+    """Open `data.train` or `data.eval` as `data.columns` and `data.templated` describe it."""
+    layout = Layout(config.columns.prompt, config.columns.answer, config.templated)
+    rows = load_rows(source) if layout == Layout() else _load(source, layout)
+    if source is config.train:  # data for evaluation may use the usual names
+        known = {column for part in rows._parts for column in part.columns}
+        for key, names in config.columns:
+            for name in (name for name in names if column_name(name) not in known):
+                hint = did_you_mean(name, known) or f" It has {', '.join(sorted(known))}."
+                raise DataError(f"data.columns.{key}: data.train has no column {name!r}.{hint}")
+    return rows
+
+
+def _load(source: Any, layout: Layout) -> Rows:
+    is_list = isinstance(source, list | tuple) and all(map(_is_source, source))
+    listed = source if is_list else [source]
     try:
-        if isinstance(names, list | tuple) and all(isinstance(n, str | os.PathLike) for n in names):
-            return _load_files([path for name in names for path in _find(os.fspath(name))])
-        return _load_memory(source)
+        sources = open_sources(listed, layout)
     except OSError as error:
         raise DataError(
             f"The data cannot be read, or copied to the temporary folder (TMPDIR): {error}."
         ) from error
+    digests = b"".join(digest for one in sources for digest in one.digests)
+    has_files = any(one.files for one in sources)
+    is_one_digest = len(sources) == 1 and not has_files
+    rows = Rows(sources, digests.hex() if is_one_digest else hashlib.sha256(digests).hexdigest())
+    if not rows:
+        files = ", ".join(str(file) for one in sources for file in one.files)
+        raise DataError(f"There are no rows in {files or 'the data'}.")
+    return rows
 
 
-def _load_files(paths: list[Path]) -> Rows:
-    for path, count in Counter(path.resolve() for path in paths).items():
-        if count > 1:
-            warn_once(f"The data names {path} {count} times, so its rows come {count} times.")
-    parts = [part for path in paths if (part := _read_file(path)).size]
-    if not parts:
-        raise DataError(f"There are no rows in {', '.join(map(str, paths)) or 'an empty list'}.")
-    digest = hashlib.sha256()
-    for path in paths:
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
-    return Rows(parts, digest.hexdigest())
-
-
-def _read_file(path: Path) -> Part:
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    if suffix in _PARQUET or path.name.endswith(".parquet.gzip"):
-        from agentsdk.data.arrow import ParquetPart
-
-        return ParquetPart(path)
-    if suffix not in _READERS:
-        known = ", ".join([*_READERS, *_PARQUET])
-        raise DataError(f"The name {path} does not tell its format. Save it as one of {known}.")
-    return RecordPart(_READERS[suffix](path))
-
-
-def _load_memory(source: Any) -> Rows:
-    if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
-        raise DataError(
-            "Data is a file, a glob, a list of those, a list of dicts or one split of a "
-            f"datasets.Dataset, not a value of type {type(source).__name__}."
-        )
-    if hasattr(source, "with_format"):
-        from agentsdk.data.arrow import read_dataset
-
-        part = RecordPart(read_dataset(source))
-    else:
-        part = RecordPart((f"The data, row {index}", row) for index, row in enumerate(source))
-    if not part.size:
-        raise DataError("There are no rows in the data.")
-    digest = hashlib.sha256()
-    for index in range(part.size):
-        digest.update(ascii(part.take([index])).encode())
-    return Rows([part], digest.hexdigest())
-
-
-def _find(name: str) -> list[Path]:
-    if IN_MEMORY.fullmatch(name):
-        raise DataError(f"This run's data was {name}. Pass the same rows again from Python.")
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    if path.is_dir():
-        raise DataError(f"{path} is a folder. Name its files, as in {path / '*.parquet'}.")
-    if path.is_file():
-        return [path]
-    # Only what lies below the deepest real folder is a pattern: a folder may be named "[old]".
-    folder = next((parent for parent in path.parents if parent.is_dir()), Path())
-    found = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
-    if files := [folder / file for file in sorted(found) if (folder / file).is_file()]:
-        return files
-    if re.search(r"[*?[]", path.name):
-        raise DataError(f"No data file matches {path}.")
-    neighbours = (file.name for file in folder.iterdir())
-    raise DataError(f"There is no data file {path}.{did_you_mean(path.name, neighbours)}")
+def _is_source(item: object) -> bool:
+    """Whether an item of a list is a source of its own, and not a row."""
+    if isinstance(item, list | Rows):
+        return bool(item) and isinstance(item[0], Mapping) and "role" not in item[0]
+    return isinstance(item, str | os.PathLike) or hasattr(item, "with_format")

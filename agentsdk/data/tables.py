@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from agentsdk.common.limits import ROW
-from agentsdk.common.log import logger
+from agentsdk.common.log import logger, warn_once
 from agentsdk.common.text import read_lines
 from agentsdk.data.layout import KNOWN_COLUMNS, PROMPT_COLUMNS, column_name
 from agentsdk.errors import DataError
@@ -102,13 +102,28 @@ def _read_cells(path: Path, header: _Line) -> Iterator[tuple[str, list[str]]]:
     try:
         for cells in reader:
             if line == header.line or "".join(cells).strip():
-                yield f"{path}, line {line}", cells
+                place = f"{path}, line {line}"
+                _check_quotes(cells, header.delimiter, place)
+                yield place, cells
             line = header.line + reader.line_num
     except csv.Error as error:
         raise DataError(
             f"{path}, line {line}: {error}. A cell that starts with a quote must end with one, "
             f"double those inside it, and be under {ROW.size >> 20} MiB."
         ) from error
+
+
+def _check_quotes(cells: list[str], delimiter: str, place: str) -> None:
+    """Two stray quotes make one cell of all the rows between them."""
+    lines = delimiter.join(cells).split("\n")
+    if len(lines) < 2 or len(cells) < 2:
+        return
+    if all(line.count(delimiter) == len(cells) - 1 and line[0] != delimiter for line in lines):
+        cause = f"{place}: quotes join {len(lines)} lines that each look like a whole row."
+        if delimiter == "\t":  # many programs write TSV without any quoting
+            raise DataError(f"{cause} Save the data from a spreadsheet as CSV, or as JSON Lines.")
+        if len(lines) > 2:
+            warn_once(f"{cause} If they are rows, quote each cell, and double its quotes.")
 
 
 def _record(names: list[str], cells: list[str], place: str) -> dict[str, str]:

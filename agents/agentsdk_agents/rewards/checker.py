@@ -81,9 +81,11 @@ def _check(reference: str, given: str | None, seconds: float) -> bool:
             return any(not isinstance(reading, str) for reading in expected)
         found = _parse(given, "any_match")
         places = max(map(decimals, _sizes(expected + found)), default=6)
-        if places < 0:  # sympy cannot round to the left of the point without error
-            expected, found, places = _scaled(expected, 6 - places), _scaled(found, 6 - places), 6
-        return bool(verify(expected, found, places, max(15, places + 9), timeout_seconds=None))
+        if places < 0 and any(getattr(r, "is_Float", False) for r in expected + found):
+            # sympy cannot round to the left of the point without error.
+            expected, found = _scaled(expected, 6 - places), _scaled(found, 6 - places)
+        places = max(places, 6)
+        return bool(verify(expected, found, places, places + 9, timeout_seconds=None))
     finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
         faulthandler.cancel_dump_traceback_later()

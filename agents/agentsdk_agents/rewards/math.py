@@ -16,7 +16,7 @@ _DOUBT = re.compile(r"\b(?:not|never|or|nor)\b|n['’]t\b")
 _CHOICE = re.compile(r"(?<![\w\\'’])(?!A [a-z]{3})[A-H](?![\w'’])")
 _LABELLED_CHOICE = re.compile(r"(?:\(?([A-H])[.:)])(?: .*)?|([A-H])")
 _FURTHER_CHOICE = re.compile(r"(?:\bor|\band|,) +\(?[A-H]\b|.\([A-H]\)")
-_TEXT_COMMAND = re.compile(r"\\(?:text|math)(?:bf|rm)? ?|\\mbox|[{}]|\\[ ,;]")
+_TEXT_COMMAND = re.compile(r"\\(?:text|math)(?:bf|rm)? ?|\\mbox|\\displaystyle|[{}]|\\[ ,;]")
 # math-verify would drop the base, and divide the hours by the minutes.
 _WITH_BASE = re.compile(r"(\d[\dA-F]*)(?:_(\d+))?")
 _TIME = re.compile(r"0?(\d\d?:[0-5]\d)(?: *([ap])\.?m\b)?", re.IGNORECASE)
