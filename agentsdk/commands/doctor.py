@@ -11,7 +11,7 @@ from importlib import metadata
 from agentsdk.agent.grading import bind_reward
 from agentsdk.common.threads import run_sync
 from agentsdk.config import Base, Config, PolicyConfig, Sampling
-from agentsdk.data import load_rows
+from agentsdk.data import load_data
 from agentsdk.engines.vllm.launch import serve_command, uses_vllm
 from agentsdk.engines.vllm.requirements import describe_server
 from agentsdk.errors import AgentSDKError, DataError
@@ -103,7 +103,7 @@ def _devices(name: str | None) -> str:
 
 
 def _data(config: Config, source: object) -> str:
-    rows = load_rows(source)
+    rows = load_data(config.data, source)
     check_agents(config, rows)
     fine = f"{len(rows)} rows, with the fields that their agents need"
     for place, row in enumerate(rows.take(range(min(len(rows), _ROWS_CHECKED)))):
@@ -117,7 +117,7 @@ def _data(config: Config, source: object) -> str:
 def _fit(config: Config, policy: PolicyConfig) -> str:
     """Whether the template renders the first rows, and leaves room for a reply."""
     template, limit = load_template(policy, datetime.now(UTC)), context_length(policy)
-    rows = load_rows(config.data.train)
+    rows = load_data(config.data, config.data.train)
     first = enumerate(rows.take(range(min(len(rows), _ROWS_CHECKED))))
     lengths = {
         i: len(template.prompt(row["raw_prompt"])) for i, row in first if "raw_prompt" in row

@@ -39,7 +39,7 @@ class Number(NamedTuple):
 
 
 def is_close(a: Fraction, b: Fraction) -> bool:
-    places = decimals(float(min(abs(a), 10**300)))
+    places = decimals(float(min(abs(a), Fraction(10**300))))
     return round(a, places) == round(b, places)
 
 

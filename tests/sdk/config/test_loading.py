@@ -56,6 +56,10 @@ def value_of(key, text):
         ("agent_options.a.b", "[x, 2]", ["x", 2]),
         ("agent_options.table", "{a = 1}", {"a": 1}),
         ("data.train", "[/a.csv, /b.csv]", ["/a.csv", "/b.csv"]),
+        ("data.train", "/a.jsonl,/b.jsonl", ["/a.jsonl", "/b.jsonl"]),
+        ("data.train", "hf:org/a:main@train,/b/*", ["hf:org/a:main@train", "/b/*"]),
+        ("data.train", "/Lee, Kim/a.csv", "/Lee, Kim/a.csv"),
+        ("data.weights", "3,1", (3.0, 1.0)),
     ],
 )
 def test_an_override_takes_the_type_of_its_field(key, text, expected):
@@ -78,13 +82,14 @@ def test_an_override_takes_the_type_of_its_field(key, text, expected):
         ("optim.lr=nan", "optim.lr should be a finite number"),
         ("eval.sampling.top_p=2", "eval.sampling.top_p should be less than or equal to 1"),
         ("sampling.stop=[END]", "write it as JSON or TOML"),
+        ("model=\udcff", "The value of model cannot be read"),
         ("out=", "out: '' is not a path"),
         ("data.train=", "data.train: it must be a file"),
         ("policies.default.frozen=true", "a policy cannot be named 'default'"),
         ("agent_options.a=" + "[" * 5000, "nested deeper"),
         ("agent_options" + ".a" * 5000 + "=1", "nested deeper"),
     ],
-    ids=lambda text: text[:30],
+    ids=lambda text: ascii(text)[:30],
 )
 def test_a_bad_override_is_explained(override, message):
     with pytest.raises(ConfigError, match=message):
@@ -168,6 +173,17 @@ def test_a_bad_file_is_explained(tmp_path, line, message):
     (tmp_path / "a.toml").write_text(f"{line}\n{TOML}")
     with pytest.raises(ConfigError, match=message):
         load_config(tmp_path / "a.toml")
+
+
+def test_a_file_whose_name_has_a_comma_is_one_file(tmp_path):
+    (tmp_path / "v1.0,final.csv").touch()
+    assert value_of("data.train", tmp_path / "v1.0,final.csv") == f"{tmp_path}/v1.0,final.csv"
+
+
+def test_latex_in_double_quotes_is_pointed_out(tmp_path, caplog):
+    (tmp_path / "a.toml").write_text(f'agent_options.hint = "Use \\boxed{{}}."\n{TOML}')
+    load_config(tmp_path / "a.toml")
+    assert "a.toml: \\boxed has a single backslash" in caplog.text
 
 
 def test_a_missing_file_is_named():

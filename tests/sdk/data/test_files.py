@@ -4,9 +4,10 @@ import csv
 import gzip
 import io
 import json
+import resource
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from agentsdk.data import load_rows
@@ -108,6 +109,46 @@ def test_a_guessed_encoding_is_pointed_out(read, caplog):
     assert "zh.csv is not UTF-8, so it is read as GB18030. If line 2" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["question", "kind"], ["a", "b"], ["problem", "question"], ["c", "d"]],
+        [["word", "synonym"], ["problem", "question"], ["big", "large"]],
+        [["word", "opposite"], ["a", "b"], ["c", "d"], ["question", "answer"]],
+        [["board"], ["x;o"], ["o;x"], ["o;o"]],
+        [["question"], ["x;answer"], ["o|x"]],
+    ],
+)
+def test_a_later_row_does_not_become_the_header(read, rows):
+    header, *cells = rows
+    assert [[row[name] for name in header] for row in read("a.csv", table(cells, header))] == cells
+
+
+def test_stray_quotes_in_a_csv_are_pointed_out(read, caplog):
+    read("stray.csv", 'question,answer\n"Open,1\nb,2\nsize 5",3\n')
+    assert "stray.csv, line 2: quotes join 3 lines" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json"])
+@pytest.mark.parametrize("command", ["frac", "times", "boxed", "theta", "right", "neq"])
+def test_latex_that_was_typed_into_json_is_pointed_out(read, caplog, suffix, command):
+    read(f"right.{suffix}", json_lines([{"question": f"1 \\{command} 2\n\tthen\nnext\r\n"}]))
+    assert not caplog.text
+    read(f"typed.{suffix}", f'{{"question": "a"}}\n{{"question": "1 \\{command} 2"}}')
+    assert f"typed.{suffix}, line 2: \\{command} has a single backslash" in caplog.text
+
+
+def test_more_files_than_may_be_open(tmp_path):
+    for number in range(1100):
+        (tmp_path / f"{number:04}.jsonl").write_text(f'{{"label": {number}}}')
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(1024, before[0]), before[1]))
+    try:
+        assert [row["answer"] for row in load_rows(tmp_path / "*.jsonl")] == list(range(1100))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
 def test_large_integers_keep_their_digits(read):
     assert read("a.jsonl", f'{{"label": {3**70}}}')[0]["answer"] == 3**70
 
@@ -127,6 +168,8 @@ def test_large_integers_keep_their_digits(read):
         ("a.csv", 'question,answer\na,1\n"b,2\nc,3\n', "line 3: unexpected end"),
         ("a.csv", "question,x,x\na,1,2\n", "line 1: two columns are named 'x'"),
         ("a.csv", "question\né\n".encode("utf-16")[:-1], "a.csv cannot be read.*as UTF-8"),
+        ("a.tsv", 'question\tanswer\n"Open\t1\nb\t2\nsize 5"\t3\nd\t4\n', "line 2: quotes join 3"),
+        ("a.jsonl", r'{"question": "\sqrt{2}"}', "line 1: not JSON.*each backslash twice"),
         ("a.csv", "question,answer\n", "no rows"),
         ("a.csv.gz", gzip.compress(table().encode())[:-12], "a.csv.gz cannot be read"),
         ("a.parquet", "PAR1 and no more", "cannot be read as Parquet"),
@@ -171,6 +214,7 @@ cells = st.text(st.sampled_from([*"ab 0.,;\t|\"'\n[{é€", "\u2028"]), min_size
     habit=st.sampled_from(["clean", "crlf", "utf-16", "byte-order mark", "gzip"]),
 )
 def test_any_text_comes_back_as_it_was_written(read, pairs, delimiter, habit):
+    assume(delimiter != "\t" or not any("\t" in a + b and "\n" in a + b for a, b in pairs))
     if delimiter == "J":
         name, text = "a.jsonl", json_lines([{"question": q, "answer": a} for q, a in pairs])
     else:

@@ -1,10 +1,10 @@
 import gzip
+import tracemalloc
 
 import pytest
 
+from agentsdk import ConfigError, DataError, load_config, load_rows
 from agentsdk.common.limits import ROW, Limit, LimitError
-from agentsdk.data import load_rows
-from agentsdk.errors import DataError
 
 SMALL = Limit("it", size=10, depth=2)
 
@@ -42,3 +42,29 @@ def test_a_huge_line_is_refused(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(line, 1))
     with pytest.raises(DataError, match="line 1: the row is larger than the limit of 32 MiB"):
         load_rows(tmp_path / "a.jsonl.gz")
+
+
+@pytest.fixture
+def in_little_memory():
+    tracemalloc.start()
+    yield
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 * 2**20
+
+
+@pytest.mark.parametrize("part", [".a", ' . "a"'])
+def test_a_long_dotted_key_is_refused(tmp_path, in_little_memory, part):
+    line = f"agent_options{part * 19_500} = 1"
+    (tmp_path / "a.toml").write_text(line)
+    with pytest.raises(ConfigError, match="nested deeper"):
+        load_config(tmp_path / "a.toml")
+    with pytest.raises(ConfigError, match="cannot be read"):
+        load_config({}, [f"optim={{{line}}}"])
+
+
+def test_a_large_python_literal_is_read_only_if_it_is_mostly_text(in_little_memory):
+    text = "It's long, very long. " * 200_000
+    assert load_rows([{"extra_info": repr({"a": text})}])[0]["extra_info"] == {"a": text}
+    with pytest.raises(DataError, match=r"row 0: extra_info is not JSON.*too large"):
+        load_rows([{"extra_info": "{'a': [" + "0," * 2_000_000 + "]}"}])

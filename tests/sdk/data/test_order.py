@@ -1,8 +1,11 @@
 from collections import Counter
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
-from agentsdk.data import draw_order
+from agentsdk import ConfigError, load_config
+from agentsdk.data import Order, draw_order
 
 
 def epoch_rows(epoch, size, seed):
@@ -31,3 +34,26 @@ def test_all_orders_are_about_equally_likely():
 
 def test_the_order_never_changes_because_resumed_runs_depend_on_it():
     assert [epoch_rows(epoch, 5, 0) for epoch in (0, 1)] == [(0, 1, 4, 2, 3), (2, 3, 1, 4, 0)]
+
+
+def mixed(sizes, **data):
+    return Order(load_config({"model": "m", "data": {"train": "a.csv", **data}}), sizes)
+
+
+def test_weighted_sources_take_turns_and_each_counts_its_own_epochs():
+    places = list(map(mixed([4, 1], weights=[3, 1]).place, range(8)))
+    assert places == [(0, 0), (0, 1), (0, 4), (0, 2), (0, 3), (1, 0), (1, 4), (1, 1)]
+
+
+@given(st.lists(st.integers(1, 30), min_size=1, max_size=4), st.integers(0, 10**9))
+def test_every_stretch_of_a_mix_has_its_shares_and_no_draw_twice(counts, start):
+    order = mixed([7] * len(counts), weights=[count / 10 for count in counts], shuffle=True)
+    places = {order.place(draw) for draw in range(start, start + sum(counts))}
+    assert [sum(row // 7 == source for _, row in places) for source in range(len(counts))] == counts
+
+
+def test_weights_must_fit_the_sources():
+    with pytest.raises(ConfigError, match=r"2 number.* lists 1 source"):
+        mixed([5], weights=[1, 2])
+    with pytest.raises(ConfigError, match=r"Source 2 .* no rows"):
+        mixed([5, 0], weights=[1, 2])

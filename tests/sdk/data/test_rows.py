@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentsdk.data import load_rows
-from agentsdk.data.layout import Layout, KNOWN_COLUMNS, make_row
+from agentsdk.data.layout import KNOWN_COLUMNS, Layout, make_row
 from agentsdk.errors import DataError
 
 MESSAGES = [{"role": "user", "content": "1 + 1?"}]

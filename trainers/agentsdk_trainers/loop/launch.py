@@ -11,7 +11,7 @@ from agentsdk.common.log import run_warnings
 from agentsdk.common.threads import run_sync
 from agentsdk.config import Config
 from agentsdk.config.loading import ConfigSource, load_config
-from agentsdk.data import Rows, load_rows
+from agentsdk.data import Order, Rows, load_data
 from agentsdk.errors import ConfigError
 from agentsdk.policies.template import load_template
 from agentsdk.runner.runner import Runner, check_agents
@@ -128,9 +128,10 @@ def _load_and_check(config: Config, agent: type[Agent] | None) -> dict[str, Rows
         raise ConfigError("No policy can be trained: each is frozen or behind an api.")
     if config.rollout.max_staleness and config.algorithm.importance == "none":
         raise ConfigError('Stale rollouts need algorithm.importance="token" or "sequence".')
-    data = {"data.train": load_rows(config.data.train)}
+    data = {"data.train": load_data(config.data, config.data.train)}
+    Order(config, data["data.train"].source_sizes)
     if config.data.eval is not None:
-        data["data.eval"] = load_rows(config.data.eval)
+        data["data.eval"] = load_data(config.data, config.data.eval)
     for rows in data.values():
         check_agents(config, rows, agent)
     # After the agents, whose files may register these.

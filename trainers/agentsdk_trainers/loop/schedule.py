@@ -8,7 +8,7 @@ With a staleness of 0 nothing runs ahead, and training is synchronous.
 from typing import TypedDict
 
 from agentsdk.config import Config
-from agentsdk.data import Rows, draw_order, shuffle_seed
+from agentsdk.data import Order, Rows
 from agentsdk.runner.window import Flight, Group, Window, read_draws
 from agentsdk_trainers.algorithms.advantages import has_signal
 
@@ -23,6 +23,7 @@ class Position(TypedDict):
 class Schedule:
     def __init__(self, config: Config, rows: Rows, window: Window, position: Position) -> None:
         self._config, self._rows, self._window = config, rows, window
+        self._order = Order(config, rows.source_sizes)
         self._drawn = position["drawn"]
         self._unstarted = list(position["untrained"])
         self._flights: dict[int, Flight] = {}  # by draw, oldest first
@@ -46,7 +47,7 @@ class Schedule:
     def skip(self) -> tuple[int, tuple[int, int]]:
         """Give the next draw to a row of the user's: its number, and the place that seeds it."""
         number = self._next_draw()
-        return number, self._place(number)
+        return number, self._order.place(number)
 
     async def _take(self, wanted: int, step: int) -> list[Group]:
         rollout = self._config.rollout
@@ -75,7 +76,7 @@ class Schedule:
 
     def _start(self, count: int, step: int) -> None:
         numbers = [self._next_draw() for _ in range(count)]
-        draws = read_draws(self._rows, map(self._place, numbers))
+        draws = read_draws(self._rows, map(self._order.place, numbers))
         for number, draw in zip(numbers, draws, strict=True):
             self._flights[number] = self._window.start(draw, step)
 
@@ -84,6 +85,3 @@ class Schedule:
             return self._unstarted.pop(0)
         self._drawn += 1
         return self._drawn - 1
-
-    def _place(self, number: int) -> tuple[int, int]:
-        return draw_order(number, len(self._rows), shuffle_seed(self._config))
