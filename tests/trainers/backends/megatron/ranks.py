@@ -10,6 +10,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from agentsdk.models.devices import find_device
 from agentsdk_trainers.cluster.planner import cost, plan_shares, share_packs
 
 # A fork of pytest's own process would inherit its threads, and Megatron's adaptation would stay.
@@ -24,7 +25,9 @@ def on_ranks(folder, function, config, *args):
     pipes = [_CONTEXT.Pipe(duplex=False) for _ in range(workers)]
     job = pickle.dumps(functools.partial(function, config, *args))
     processes = [
-        _CONTEXT.Process(target=_serve, args=(rank, workers, store, job, writer), daemon=True)
+        _CONTEXT.Process(
+            target=_serve, args=(rank, config.trainer, store, job, writer), daemon=True
+        )
         for rank, (_, writer) in enumerate(pipes)
     ]
     try:
@@ -44,11 +47,12 @@ def on_ranks(folder, function, config, *args):
                 process.join()
 
 
-def _serve(rank, workers, store, job, writer):
+def _serve(rank, trainer, store, job, writer):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     try:
-        dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=workers)
+        backend = find_device(trainer.device).process_group_backend
+        dist.init_process_group(backend, store.as_uri(), rank=rank, world_size=trainer.workers)
         outcome = None, pickle.loads(job)()
         dist.barrier()
     except Exception:

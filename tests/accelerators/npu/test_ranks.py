@@ -1,0 +1,73 @@
+"""FSDP and Megatron at two ranks of the device, against the local back end on the CPU."""
+
+import multiprocessing
+
+import pytest
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from agentsdk.models.export import export_policy
+from agentsdk_trainers.backends.transformers.fsdp import FsdpBackend
+from tests import parity
+from tests.accelerators import standin
+from tests.trainers.backends.megatron.ranks import Whole, on_ranks
+from tests.trainers.cluster.test_fsdp import OwnShare
+
+multiprocessing.set_forkserver_preload([standin.__name__, "tests.accelerators.npu.preload"])
+
+PACKS = parity.parity_packs()
+LAYOUTS = {
+    "fsdp": {},
+    "fsdp-offload": {"offload": True, "activation_checkpointing": True},
+    "megatron-dp": {"backend": "megatron"},
+    "megatron-tp": {"backend": "megatron", "tensor_parallel": 2},
+    "megatron-pp": {"backend": "megatron", "pipeline_parallel": 2},
+}
+
+
+def train_resume_and_export(config, folder):
+    if config.trainer.backend == "megatron":
+        standin.transfer_to_npu()
+        backend = inner = Whole(config)
+    else:
+        backend = OwnShare(inner := FsdpBackend(config, config.bases()[0]))
+    weights = backend.weights
+    backend.weights = lambda policy: OnHost(weights(policy))
+    trace = parity.trace(backend, PACKS, folder / "checkpoint")
+    inner.load(folder / "checkpoint")
+    parity.step(backend, PACKS)
+    before = standin.counts["to_host"]
+    parity.step(backend, PACKS)
+    waits = standin.counts["to_host"] - before
+    if dist.get_rank() == 0:
+        export_policy(
+            weights(parity.POLICY), config.all_policies()[parity.POLICY], folder / "model"
+        )
+    else:
+        list(weights(parity.POLICY).stream())
+    return trace, waits, standin.counts["unfused_attention"]
+
+
+class OnHost:
+    def __init__(self, weights):
+        self.weights = weights
+
+    def stream(self):
+        for name, tensor in self.weights.stream():
+            assert tensor.device == standin.DEVICE
+            yield name, tensor.cpu()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_two_ranks_train_resume_and_export(layout, tiny_model, tmp_path):
+    expected = parity.local_trace(tiny_model(), PACKS, tmp_path / "local", device="cpu")
+    config = parity.parity_config(tiny_model(), workers=2, dtype="float32", **LAYOUTS[layout])
+
+    for trace, waits, unfused in on_ranks(tmp_path, train_resume_and_export, config, tmp_path):
+        parity.assert_agrees(trace, expected)
+        assert unfused == 0
+        if not config.trainer.offload:  # which sends every gradient to the host
+            assert waits <= 6 * len(PACKS)
+    exported = load_file(tmp_path / "model" / "model.safetensors")
+    change = {name: weight - expected.start[name] for name, weight in exported.items()}
+    assert parity.distance(change, expected.change) < 1e-3
