@@ -78,6 +78,7 @@ class SolverRewriterSelector(Agent):
         judgment = await selector.reply(params)
         pick = read_pick(judgment.text, len(rewrites))
         self.log(readable_pick=pick is not None)
+        self.set_output(rewrites[pick or 0].text)  # the first one, if the pick is unreadable
         grade = 0.0 if pick is None else rewrites[pick].grade
         self.graded.append(Attempt(selector, judgment.text, grade))
         return grade

@@ -1,6 +1,7 @@
 """The class that users subclass."""
 
 import functools
+import math
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -14,7 +15,7 @@ from agentsdk.agent.grading import Reward, present
 from agentsdk.agent.scope import Endpoint, Scope
 from agentsdk.agent.token_level import TokenLevel
 from agentsdk.agent.transcript import NOT_GIVEN, Transcript, given_components
-from agentsdk.common.numbers import finite_number
+from agentsdk.common.numbers import UNGRADED
 from agentsdk.common.registry import Registry
 from agentsdk.common.seeds import derive_seed
 from agentsdk.engines.base import Generation
@@ -133,6 +134,9 @@ class Agent:
     async def grade(self, reply: Reply | str, **fields: object) -> Reward:
         """Run the configured reward function on a reply, and return what it gives.
 
+        Text among its results is logged and not returned. In `Team.run`, a row without an answer
+        gives NaN.
+
         Args:
             reply: A `Reply`, or plain text.
             **fields: Values that replace the row's for this call.
@@ -142,11 +146,14 @@ class Agent:
         """
         if not isinstance(reply, Reply | str):
             raise TypeError(f"grade takes a Reply or text, not {reply!r:.80}. Is `await` missing?")
+        if UNGRADED.get() and fields.get("answer") is None:
+            return math.nan
         response = reply if isinstance(reply, str) else reply.raw
         grader = self._scope.rollout.runner.grader
-        reward: Reward = await grader.grade(
+        reward, logged = await grader.grade(
             response, {**self._scope.fields, **fields}, self._scope.rollout.calls
         )
+        self._scope.rollout.log(logged)
         return reward
 
     def reward(self, role: str, score: Reward = NOT_GIVEN, /, **components: float | None) -> None:
@@ -162,18 +169,32 @@ class Agent:
         """
         self._scope.by_role.setdefault(role, {}).update(given_components(score, components))
 
-    def log(self, **figures: float) -> None:
-        """Record figures that are not trained on, as the metrics `log/NAME`.
+    def log(self, **figures: float | str) -> None:
+        """Record figures and texts that are not trained on.
 
         Args:
-            **figures: Finite numbers. A name that is logged again reports its mean.
+            **figures: A finite number becomes the metric `log/NAME`, and a name that is logged
+                again reports its mean. Text is stored in `Rollout.notes` and shown in the viewer.
 
         Example:
-            self.log(won=1, moves=12)
+            self.log(won=1, moves=12, verdict=judgment.text)
         """
-        for name, value in figures.items():
-            number = finite_number(value, f"The figure {name!r}")
-            self._scope.rollout.logged.setdefault(name, []).append(number)
+        self._scope.rollout.log(figures)
+
+    def set_output(self, reply: Reply | str) -> None:
+        """Name the team's answer, which is `Rollout.output` and what `agentsdk serve` returns.
+
+        Without this call, the output is the last trained reply. A sub-agent's call has no effect.
+
+        Args:
+            reply: A `Reply`, whose `text` is taken, or plain text.
+
+        Example:
+            self.set_output(drafts[pick])
+        """
+        if not isinstance(reply, Reply | str):
+            raise TypeError(f"set_output takes a Reply or text, not {reply!r:.80}.")
+        self._scope.output = str(reply)
 
     async def call(self, agent: "str | type[Agent]", /, **fields: object) -> CallResult:
         """Run another agent inside this rollout.

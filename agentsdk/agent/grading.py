@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from agentsdk.agent import verl
 from agentsdk.agent.fields import accepted_fields, missing_fields
 from agentsdk.common.blame import Service
 from agentsdk.common.calls import Calls, queueing
@@ -21,6 +22,8 @@ from agentsdk.records import Rewards
 Reward = float | Mapping[str, float | None] | None
 Components = dict[str, float | None]
 """None is an absent component. It hides one of the same name that would be inherited."""
+Graded = tuple[Reward, Mapping[str, float | str]]
+"""A reward, and what its function gave to be logged."""
 
 REWARDS: Registry[Callable[..., Any]] = Registry("reward")
 register_reward = REWARDS.register
@@ -51,17 +54,22 @@ def find_reward(config: Config, data_source: object) -> Callable[..., Any]:
     return REWARDS.resolve("math")
 
 
-def bind_reward(config: Config, fields: Mapping[str, Any]) -> "functools.partial[Any]":
-    """The row's reward, lacking only the response."""
-    reward = find_reward(config, fields.get("data_source"))
+def bind_reward(
+    config: Config, fields: Mapping[str, Any], response: str = ""
+) -> "functools.partial[Any]":
+    """The call of the row's reward on this response."""
+    reward, leading = find_reward(config, fields.get("data_source")), [response]
     if "answer" in fields:  # rewards written for verl know it by another name
         fields = {"ground_truth": fields["answer"], **fields}
-    if missing := missing_fields(reward, fields, leading=1):
+    if verl.is_compute_score(reward) and verl.RESPONSE not in fields:
+        fields, leading = verl.arguments(response, fields), []
+    if missing := missing_fields(reward, fields, leading=len(leading)):
         raise DataError(
             f"The reward {REWARDS.name_of(reward)} needs the field {missing[0]!r}, but the row "
             f"has only {', '.join(sorted(fields))}. Add the column, or set `reward`."
         )
-    return functools.partial(reward, **accepted_fields(reward, fields, leading=1))
+    accepted = accepted_fields(reward, fields, leading=len(leading))
+    return functools.partial(reward, *leading, **accepted)
 
 
 class Grader:
@@ -69,17 +77,21 @@ class Grader:
         self._config = config
         self._threads = anyio.Semaphore(_GRADING_THREADS)
 
-    async def grade(self, response: str, fields: Mapping[str, Any], calls: Calls) -> Any:
-        call = functools.partial(bind_reward(self._config, fields), response)
+    async def grade(self, response: str, fields: Mapping[str, Any], calls: Calls) -> Graded:
+        call = bind_reward(self._config, fields, response)
         service = Service("reward", REWARDS.name_of(call.func))
         seconds = self._config.rollout.grade_timeout
         return await calls.make(service, self._score, call, seconds=seconds)
 
-    async def _score(self, call: Callable[[], Any]) -> Any:
+    async def _score(self, call: "functools.partial[Any]") -> Graded:
         score = call() if inspect.iscoroutinefunction(call) else await self._in_thread(call)
         score = await score if inspect.isawaitable(score) else score
-        components = as_components(score)
-        return components if isinstance(score, Mapping) else components["reward"]
+        if not isinstance(score, Mapping):
+            return as_components(score)["reward"], {}
+        if not call.args and "score" in score:
+            return as_components(score["score"])["reward"], verl.extra_results(score)
+        texts = {str(name): value for name, value in score.items() if isinstance(value, str)}
+        return as_components({k: v for k, v in score.items() if not isinstance(v, str)}), texts
 
     async def _in_thread(self, call: Callable[[], Any]) -> Any:
         """Threads share the GIL, so with no limit each call would be slowed by all the others."""

@@ -1,8 +1,9 @@
 """The state of a rollout in progress: a tree of agents and their chats, and its rewards."""
 
 import hashlib
+import math
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from agentsdk.agent.grading import Components, Grader, Reward
 from agentsdk.agent.transcript import Transcript, scored_samples
 from agentsdk.common.calls import Calls, Failure
 from agentsdk.common.log import warn_once
+from agentsdk.common.numbers import finite_number
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Config, Sampling
 from agentsdk.engines.base import Generation, Request
@@ -67,6 +69,7 @@ class LiveRollout:
     seed: int
     group_seed: int
     logged: dict[str, list[float]] = field(default_factory=dict)
+    texts: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     without_room: Counter[str] = field(default_factory=Counter)
     """How often each chat was asked for a reply that it had no room for."""
@@ -94,6 +97,13 @@ class LiveRollout:
         )
         return await policy.generate(request, self.calls)
 
+    def log(self, entries: Mapping[str, object]) -> None:
+        for name, value in entries.items():
+            if isinstance(value, str):
+                self.texts.setdefault(name, []).append(value)
+            elif not math.isnan(number := finite_number(value, f"The figure {name!r}")):
+                self.logged.setdefault(name, []).append(number)
+
     async def note_no_room(self, chat_id: str) -> None:
         """An empty reply takes no time, so a loop that waits for a word would spin for ever."""
         self.without_room[chat_id] += 1
@@ -116,6 +126,7 @@ class Scope:
     returned: Components = field(default_factory=dict)
     by_role: dict[str, Components] = field(default_factory=dict)
     """Holds what `Agent.reward` set for each role."""
+    output: str | None = None
     endpoints: dict[str, Endpoint] = field(default_factory=dict)
     _opened: Counter[str] = field(default_factory=Counter)
 
