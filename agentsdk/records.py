@@ -26,6 +26,9 @@ class MessageCall(TypedDict):
     id: str
     type: Literal["function"]
     function: CalledFunction
+    error: NotRequired[str]
+    """With `raw`, only in a call that cannot be read: as in `ToolCall`."""
+    raw: NotRequired[str]
 
 
 class Message(TypedDict):
@@ -60,6 +63,7 @@ class ToolCall:
         arguments: Its arguments, by name.
         id: Links the call to its result.
         error: Why the call cannot be read, or None if it can.
+        raw: What the policy wrote, where the call cannot be read.
 
     Example:
         searches = [call for call in reply.tool_calls if call.name == "search"]
@@ -69,6 +73,7 @@ class ToolCall:
     arguments: dict[str, Any]
     id: str = ""
     error: str | None = None
+    raw: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,11 +81,12 @@ class Reply:
     """What a policy wrote in one turn of a chat.
 
     Attributes:
-        raw: All that was written, without the end token.
+        raw: All that was written, with any prefill and without the end token.
         text: The answer: `raw` without thinking, tool calls and the stop string.
         reasoning: The thinking.
         tool_calls: The calls, in order.
         finish_reason: `stop`, `length` if it was cut off, or `context` if the chat had no room.
+        tokens: The number of sampled tokens, with the end token, or None where it is unknown.
 
     Example:
         reply = await chat.reply(sampling_params)
@@ -93,6 +99,7 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     finish_reason: FinishReason = "stop"
+    tokens: int | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
         """So that `f"{reply}"` in a prompt is what was said."""

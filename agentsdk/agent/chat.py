@@ -10,8 +10,9 @@ from agentsdk.agent.transcript import Transcript
 from agentsdk.common.blame import Service
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Sampling
+from agentsdk.errors import ConfigError
 from agentsdk.policies.policy import ApiPolicy, Policy, SamplingValue, checked_sampling
-from agentsdk.policies.replies import read_reply
+from agentsdk.policies.replies import as_message
 from agentsdk.records import Message, Reply, Sample
 from agentsdk.tools.running import ToolCaller
 from agentsdk.tools.tool import ToolResult, ToolSource, as_tools
@@ -87,6 +88,20 @@ class Chat(Transcript):
         self._require_idle()
         self._log.add(as_messages([{"role": role, "content": content, **extra}]))
 
+    def extend(self, text: str) -> None:
+        """Append text to the last reply. The next `reply` goes on after it, in the same turn.
+
+        Args:
+            text: It is not trained, and stays text even where it spells a control token.
+
+        Example:
+            reply = await chat.reply(sampling_params, stop="</search>")
+            chat.extend(f"<information>{search(reply.text)}</information>")
+            answer = await chat.reply(sampling_params)
+        """
+        self._require_idle()
+        self._log.extend(self._token_policy("extend").template, _text(text, "An extension"))
+
     def rewrite(self, prompt: Prompt) -> None:
         """Replace the history, as after a summary. The chat goes on in a new sample.
 
@@ -115,12 +130,18 @@ class Chat(Transcript):
         return fork
 
     async def reply(
-        self, sampling_params: Mapping[str, object], **overrides: SamplingValue
+        self,
+        sampling_params: Mapping[str, object],
+        *,
+        prefill: str = "",
+        **overrides: SamplingValue,
     ) -> Reply:
         """Let the role's policy speak. With no room left, the reply is empty.
 
         Args:
             sampling_params: The parameters that `run` was given.
+            prefill: Text that the reply starts with. It is not trained, and its control tokens,
+                such as `<think>`, take effect.
             **overrides: Sampling parameters for this reply alone.
 
         Example:
@@ -128,13 +149,15 @@ class Chat(Transcript):
         """
         self._require_idle()
         sampling = checked_sampling(sampling_params, overrides)
+        if _text(prefill, "A prefill"):
+            self._token_policy("prefill")
         self._scope.rollout.replies_asked += 1
         self._replying, self._asked_at = True, self._scope.rollout.replies_asked
         try:
             if isinstance(self._policy, ApiPolicy):
                 self.last_reply = await self._ask(self._policy, sampling)
             else:
-                self.last_reply = await self._sample(self._policy, sampling)
+                self.last_reply = await self._sample(self._policy, sampling, prefill)
         finally:
             self._replying = False
         return self.last_reply
@@ -165,6 +188,7 @@ class Chat(Transcript):
         sampling_params: Mapping[str, object],
         *,
         max_turns: int = 8,
+        prefill: str = "",
         **overrides: SamplingValue,
     ) -> Reply:
         """Reply and run tools by turns, until a reply calls none. Returns the last reply.
@@ -172,38 +196,29 @@ class Chat(Transcript):
         Args:
             sampling_params: The parameters that `run` was given.
             max_turns: Maximum number of replies. The calls of the last one are not run.
+            prefill: Text that each reply starts with, as in `reply`.
             **overrides: Sampling parameters for these replies alone.
 
         Example:
             reply = await chat.reply_with_tools(sampling_params, max_turns=4)
         """
-        reply = await self.reply(sampling_params, **overrides)
+        reply = await self.reply(sampling_params, prefill=prefill, **overrides)
         for _ in range(max_turns - 1):
             if not reply.tool_calls:
                 break
             await self.call_tools(reply)
-            reply = await self.reply(sampling_params, **overrides)
+            reply = await self.reply(sampling_params, prefill=prefill, **overrides)
         return reply
 
-    async def _sample(self, policy: Policy, sampling: Sampling) -> Reply:
-        rollout, template, turn = self._scope.rollout, policy.template, self._log.replies
-        ids = self._log.prompt(policy, self._schemas)
+    async def _sample(self, policy: Policy, sampling: Sampling, prefill: str) -> Reply:
+        rollout, turn = self._scope.rollout, self._log.replies
+        ids = self._log.prompt(policy, self._schemas) + policy.template.encode(prefill)
         if len(ids) >= policy.context_length:
             await self._note_full_context(len(ids), policy.context_length)
-            return Reply("", "", finish_reason="context")
+            return Reply("", "", finish_reason="context", tokens=0)
         generation = await rollout.generate(policy, ids, sampling, self.role, self.id, turn)
-        assert generation.finish_reason != "abort"
-        written = generation.token_ids
-        reply = read_reply(
-            template.decode(written[:-1] if written[-1] in template.end_ids else written),
-            generation.finish_reason,
-            thinking=template.opens_thinking,
-            schemas=self._schemas,
-            stop=sampling.stop,
-            id_prefix=f"call_{derive_seed(self.id, turn):x}",
-        )
-        self._log.record_sampled(reply, generation, sampling.temperature)
-        return reply
+        id_prefix = f"call_{derive_seed(self.id, turn):x}"
+        return self._log.read(policy, self._schemas, prefill, generation, sampling, id_prefix)
 
     async def _ask(self, policy: ApiPolicy, sampling: Sampling) -> Reply:
         seed = derive_seed(self._scope.rollout.seed, self.id, self._log.replies)
@@ -213,7 +228,7 @@ class Chat(Transcript):
         if reply.finish_reason == "context":
             await self._scope.rollout.note_no_room(self.id)
         else:
-            self._log.record(reply)
+            self._log.record(as_message(reply))
         return reply
 
     def _new_sample(self, part: int) -> Sample:
@@ -229,6 +244,11 @@ class Chat(Transcript):
                 f"Row {rollout.row}: the prompt of {self.role!r} has {tokens} tokens{tools}, "
                 f"which leaves no room for a reply in context_length {limit}."
             )
+
+    def _token_policy(self, feature: str) -> Policy:
+        if isinstance(self._policy, ApiPolicy):
+            raise ConfigError(f"{self.role!r} is played through an api, which has no {feature}.")
+        return self._policy
 
     def _require_idle(self) -> None:
         if self._replying:
@@ -274,6 +294,20 @@ def keep_unanswered(chat: Chat) -> None:
             kept += log.messages[len(kept) :]
 
 
+def call_opening(chat: Chat, tool: str | None) -> str:
+    """The prefill that makes the next reply call this tool, or with None any tool."""
+    if isinstance(policy := chat._policy, ApiPolicy):
+        return ""
+    return policy.template.call_opening(chat._log.prompt(policy, chat._schemas), tool)
+
+
+def answer_opening(chat: Chat) -> str:
+    """The prefill that makes the next reply go straight to its answer."""
+    if isinstance(policy := chat._policy, ApiPolicy):
+        return ""
+    return policy.template.answer_opening(chat._log.prompt(policy, chat._schemas))
+
+
 def last_asked(chats: Iterable[Chat], scope: Scope) -> Reply | None:
     """By the order of asking, not of finishing. An agent's own chats go before its sub-agents'."""
     ranked = sorted(chats, key=lambda chat: (chat._scope is scope, chat._asked_at))
@@ -296,10 +330,14 @@ def _as_message(message: object) -> Message:
         content = ""
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        hint = " Use reply.text." if isinstance(content, Reply) else ""
-        raise TypeError(f"The content of a message must be text, not {content!r:.80}.{hint}")
-    return cast(Message, {**message, "content": content})
+    return cast(Message, {**message, "content": _text(content, "The content of a message")})
+
+
+def _text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        hint = " Use reply.text." if isinstance(value, Reply) else ""
+        raise TypeError(f"{what} must be text, not {value!r:.80}.{hint}")
+    return value
 
 
 def _is_text_part(part: object) -> bool:

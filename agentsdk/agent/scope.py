@@ -108,6 +108,11 @@ class LiveRollout:
         """An empty reply takes no time, so a loop that waits for a word would spin for ever."""
         self.without_room[chat_id] += 1
         await anyio.lowlevel.checkpoint()
+        if self.without_room[chat_id] == 2:
+            warn_once(
+                "An agent asked a chat for a reply again after its context was full, so it may be "
+                'scoring empty replies. Stop where a reply has the finish_reason "context".'
+            )
         if self.without_room[chat_id] > _MAX_REPLIES_WITHOUT_ROOM:
             raise RuntimeError(
                 f"The agent keeps asking {chat_id} for a reply, though its context is full. "

@@ -1,13 +1,28 @@
 """What one chat has said so far: its messages, their ids, and the samples that they make."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
 from agentsdk.policies.policy import Policy
-from agentsdk.policies.replies import as_message
-from agentsdk.policies.template import Schemas
+from agentsdk.policies.replies import as_message, read_reply
+from agentsdk.policies.template import Template
 from agentsdk.records import Message, Reply, Sample, Turn
+from agentsdk.tools.arguments import Schemas
+
+
+class _LastTurn(NamedTuple):
+    """What `extend` needs to carry on the assistant's last message."""
+
+    said: str = ""
+    """The whole message as it was written."""
+    last_reply: str = ""
+    """Its last reply, after the tag of any thinking that was open before it."""
+    added: tuple[int, ...] | None = None
+    """The ids that `extend` has added since, or None if it was not called."""
 
 
 class Position(NamedTuple):
@@ -17,6 +32,7 @@ class Position(NamedTuple):
     tokens: int
     covered: int
     messages: int
+    turn: _LastTurn
 
 
 class TokenLog:
@@ -34,7 +50,7 @@ class TokenLog:
 
     @property
     def position(self) -> Position:
-        return Position(self._ids, len(self._ids), self._covered, len(self.messages))
+        return Position(self._ids, len(self._ids), self._covered, len(self.messages), self._turn)
 
     def add(self, messages: list[Message]) -> None:
         self.messages += messages
@@ -44,11 +60,23 @@ class TokenLog:
         self.messages = messages
         self._ids: list[int] = []  # up to the end of the last reply
         self._covered = 0  # how many messages `_ids` holds
-        self._prompt = None
+        self._turn, self._prompt = _LastTurn(), None
 
     def inherit(self, position: Position) -> None:
         """Start from the ids of another log, which has the same tokenizer."""
         self._ids, self._covered = position.ids[: position.tokens], position.covered
+        self._turn = position.turn
+
+    def extend(self, template: Template, text: str) -> None:
+        if not self._ids or len(self.messages) > self._covered:
+            raise RuntimeError(
+                "extend adds text to the chat's last reply, so it must come right after one. "
+                "To start a reply with text, use prefill."
+            )
+        added = (*(self._turn.added or ()), *template.encode_text(text))
+        self._turn = self._turn._replace(said=self._turn.said + text, added=added)
+        self.messages[-1] = {"role": "assistant", "content": self._turn.said}
+        self._prompt = None
 
     def prompt(self, policy: Policy, tools: Schemas) -> list[int]:
         """The ids that the next reply follows."""
@@ -56,39 +84,108 @@ class TokenLog:
             self._prompt = self._build_prompt(policy, tools)
         return self._prompt
 
-    def record(self, reply: Reply) -> Sample:
-        """Add a reply to the messages, and give the sample that it belongs to."""
+    def record(self, message: Message, prompt: Sequence[int] = ()) -> Sample:
+        """Add a reply, without its tokens, and give the sample that it belongs to."""
         goes_on = self.samples and self.samples[-1].token_ids is self._ids
-        if not goes_on or (self._prompt or [])[: len(self._ids)] != self._ids:
+        if not goes_on or list(prompt[: len(self._ids)]) != self._ids:
             self.samples.append(self._new_sample(len(self.samples)))
         sample = self.samples[-1]
-        sample.token_ids += (self._prompt or [])[len(sample.token_ids) :]
+        sample.token_ids += prompt[len(sample.token_ids) :]
         sample.loss_mask += [0] * (len(sample.token_ids) - len(sample.loss_mask))
-        self.add([as_message(reply)])
-        sample.messages += self.messages[len(sample.messages) :]
-        self._ids, self._covered = sample.token_ids, len(self.messages)
+        if self._in_turn:
+            self.messages.pop()
+        self.add([message])
+        sample.messages = self.messages[:]
+        self._ids, self._covered, self._turn = sample.token_ids, len(self.messages), _LastTurn()
         self.replies += 1
         return sample
 
-    def record_sampled(self, reply: Reply, generation: Generation, temperature: float) -> None:
+    def record_sampled(
+        self, message: Message, prompt: list[int], generation: Generation, temperature: float
+    ) -> None:
         """Add a reply with its tokens, which are trained unless they were picked greedily."""
-        sample = self.record(reply)
+        assert generation.finish_reason != "abort"
+        sample = self.record(message, prompt)
         start, count = len(sample.token_ids), len(generation.token_ids)
         trained = sample.train and temperature > 0
         sample.token_ids += generation.token_ids
         sample.loss_mask += [int(trained)] * count
-        sample.turns.append(Turn(start, start + count, temperature, reply.finish_reason))
+        sample.turns.append(Turn(start, start + count, temperature, generation.finish_reason))
         if trained:
             sample.logprobs += generation.logprobs
             sample.versions += generation.versions
 
+    def read(
+        self,
+        policy: Policy,
+        tools: Schemas,
+        prefill: str,
+        generation: Generation,
+        sampling: Sampling,
+        id_prefix: str,
+    ) -> Reply:
+        """Understand and record what was sampled after the prompt and the prefill."""
+        assert generation.finish_reason != "abort"
+        template, prompt, ids = policy.template, self.prompt(policy, tools), generation.token_ids
+        if in_turn := self._in_turn:  # what `extend` added is text, and opens or closes nothing
+            before, opened = self._turn.said, template.syntax.left_open(self._turn.last_reply)
+        else:
+            before = opened = template.opened_by(prompt, self.messages[-1])
+        written = ids[:-1] if ids[-1] in template.end_ids else ids
+        reply = read_reply(
+            template.decode(written, first=not (prefill or in_turn)),
+            generation.finish_reason,
+            syntax=template.syntax,
+            opened=opened,
+            schemas=tools,
+            stop=sampling.stop,
+            prefill=prefill,
+            id_prefix=id_prefix,
+        )
+        whole = before + (reply.text if reply.tool_calls else reply.raw)
+        message = as_message(replace(reply, text=whole, reasoning="") if in_turn else reply)
+        prompt = prompt + template.encode(prefill)
+        self.record_sampled(message, prompt, generation, sampling.temperature)
+        self._turn = _LastTurn(before + reply.raw, opened + reply.raw)
+        return replace(reply, tokens=len(ids))
+
+    @property
+    def _in_turn(self) -> bool:
+        """Whether the next reply goes on in the last message."""
+        return self._turn.added is not None and len(self.messages) == self._covered
+
     def _build_prompt(self, policy: Policy, tools: Schemas) -> list[int]:
-        template = policy.template
-        if not self._ids:
+        template, ids = policy.template, self._ids
+        if not ids:
             return template.prompt(self.messages, tools)
-        ids = self._ids + template.continuation(self.messages[self._covered :], self._ids[-1])
-        if policy.config.history == "template":
+        if self._turn.added is not None:
+            ids = [*(ids[:-1] if ids[-1] in template.end_ids else ids), *self._turn.added]
+        if self._in_turn:
+            return ids
+        reply, *added = self.messages[self._covered - 1 :]
+        ids = template.continued(ids, added, reply)
+        if policy.config.history == "template" and not self.messages[0].get("templated"):
             rendered = template.prompt(self.messages, tools)
             if template.decode(rendered) != template.decode(ids):
                 return rendered
         return ids
+
+
+def given_samples(
+    policy: Policy,
+    messages: Sequence[Message],
+    tools: Schemas,
+    replies: Collection[int],
+    new_sample: Callable[[int], Sample],
+) -> list[Sample]:
+    """The samples of a chat in which the policy had written the messages at these indices."""
+    log = TokenLog([], new_sample)
+    for index, message in enumerate(messages):
+        if index not in replies:
+            log.add([message])
+            continue
+        prompt = log.prompt(policy, tools)
+        ids = policy.template.reply_ids(prompt, message)
+        given = Generation(ids, [math.nan] * len(ids), "stop", [0] * len(ids))
+        log.record_sampled(message, prompt, given, temperature=1.0)
+    return log.samples

@@ -30,6 +30,8 @@ class ModelKeys(Section):
     """A Jinja file to use in place of the model's template."""
     chat_template_kwargs: dict[str, Any] = {}
     """The template's switches, such as `enable_thinking`."""
+    response_template: str | None = None
+    """A JSON file that describes a reply format, as a transformers response template."""
     history: Literal["append", "template"] = "append"
     """`append` keeps earlier turns as sampled; `template` lets the template drop their thinking."""
     lora: LoraConfig | None = None

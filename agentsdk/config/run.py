@@ -19,6 +19,7 @@ _FOLLOW_THE_MODEL = (
     "context_length",
     "chat_template",
     "chat_template_kwargs",
+    "response_template",
     "history",
 )
 

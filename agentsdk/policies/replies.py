@@ -1,31 +1,164 @@
 """Splits what a policy wrote into thinking, text and tool calls."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple, Protocol
 
-from agentsdk.records import FinishReason, Message, Reply
-from agentsdk.tools.calls import read_calls
+from agentsdk.policies.formats import BARE_CALL, COMMON, THINK, Format
+from agentsdk.records import FinishReason, Message, MessageCall, Reply, ToolCall
+from agentsdk.tools.arguments import Schemas
+
+# Each bad call costs a pass over the text, so a reply of tags alone would take quadratic time.
+_MAX_UNREADABLE = 64
+_STRAY_END = re.compile(THINK[1])
+
+
+class Calls(Protocol):
+    """One way to write tool calls."""
+
+    @property
+    def opening(self) -> re.Pattern[str]: ...
+    def read(self, opening: re.Match[str], schemas: Schemas) -> tuple[list[ToolCall], int]: ...
+
+
+class Thinking(NamedTuple):
+    opening: re.Pattern[str]
+    closing: re.Pattern[str]
+
+
+@dataclass(frozen=True)
+class Syntax:
+    """All that a policy's replies may hold besides text. Earlier entries are tried first."""
+
+    calls: Sequence[Calls]
+    thinking: Sequence[Thinking]
+    markup: Sequence[re.Pattern[str]]
+
+    @classmethod
+    def of(cls, formats: Sequence[Format]) -> "Syntax":
+        tags = [map(re.escape, each.thinking) for each in formats if each.thinking]
+        return cls(
+            [form for each in formats for form in each.calls],
+            [Thinking(*map(re.compile, pair)) for pair in tags],
+            [re.compile(each.markup) for each in formats if each.markup],
+        )
+
+    def __add__(self, other: "Syntax") -> "Syntax":
+        thinking, markup = [*self.thinking, *other.thinking], [*self.markup, *other.markup]
+        return Syntax([*self.calls, *other.calls], thinking, markup)
+
+    def without_markup(self, text: str) -> str:
+        for pattern in self.markup:
+            text = pattern.sub("", text)
+        return text
+
+    def opened_by(self, prompt: str) -> str:
+        """The tag at the end of a prompt that leaves its reply inside thinking, if there is one."""
+        tags = (tag for kind in self.thinking for tag in kind.opening.finditer(prompt))
+        return next((t[0] for t in tags if t[0].strip() and not prompt[t.end() :].strip()), "")
+
+    def left_open(self, text: str) -> str:
+        """The tag of the thinking that a reply ends inside, if it does."""
+        last = [*split(text, self, ())][-1]
+        return last.tag if last.kind == "thinking" else ""
+
+
+COMMON_SYNTAX = Syntax.of([COMMON])
+
+
+@dataclass(frozen=True)
+class Part:
+    kind: Literal["text", "thinking", "calls", "stray end"]
+    text: str
+    end: int
+    tag: str = ""
+    """Opened thinking that never ends."""
+    calls: list[ToolCall] = field(default_factory=list)
+
+
+def split(text: str, syntax: Syntax, schemas: Schemas) -> Iterator[Part]:
+    """In one pass, so that a tag inside a call is an argument, and a call in thinking a draft."""
+    kinds: list[Thinking | Calls] = [*syntax.thinking, *syntax.calls, *[BARE_CALL] * bool(schemas)]
+    patterns = [*(kind.opening for kind in kinds), _STRAY_END]
+    ahead = [pattern.search(text) for pattern in patterns]
+    place = unreadable = 0
+    while any(ahead):
+        first = min(filter(None, ahead), key=lambda match: match.start())
+        yield Part("text", text[place : first.start()], first.start())
+        here = [
+            (kind, match)
+            for kind, match in zip(kinds, ahead, strict=False)
+            if match and match.start() < max(first.end(), first.start() + 1)
+        ]
+        part = _part(here, schemas) if here else Part("stray end", "", first.end())
+        yield part
+        unreadable += any(call.error for call in part.calls)
+        if part.tag or unreadable == _MAX_UNREADABLE:
+            return
+        place = part.end
+        after = max(place, first.start() + 1)
+        ahead = [
+            match if not match or match.start() >= after else pattern.search(text, after)
+            for pattern, match in zip(patterns, ahead, strict=True)
+        ]
+        if after > len(text):
+            break
+    yield Part("text", text[place:], len(text))
+
+
+def _part(here: list[tuple[Thinking | Calls, re.Match[str]]], schemas: Schemas) -> Part:
+    """Where several forms open at once, the first of those that read the most without error."""
+    parts = []
+    for kind, opening in here:
+        text = opening.string
+        if isinstance(kind, Thinking):
+            if closing := kind.closing.search(text, opening.end()):
+                return Part("thinking", text[opening.end() : closing.start()], closing.end())
+            return Part("thinking", text[opening.end() :], len(text), tag=opening[0] or THINK[0])
+        calls, end = kind.read(opening, schemas)
+        parts.append(Part("calls", text[opening.start() : end], end, calls=calls))
+    readable = [part for part in parts if not any(call.error for call in part.calls)]
+    return max(readable, key=lambda part: part.end - _trailing(part.text), default=parts[0])
+
+
+def _trailing(text: str) -> int:
+    return len(text) - len(text.rstrip())
 
 
 def read_reply(
     raw: str,
     finish_reason: FinishReason = "stop",
     *,
-    thinking: bool = False,
-    schemas: Sequence[dict[str, Any]] = (),
+    syntax: Syntax = COMMON_SYNTAX,
+    opened: str = "",
+    schemas: Schemas = (),
     stop: Sequence[str] = (),
+    prefill: str = "",
     id_prefix: str = "call",
 ) -> Reply:
-    """`thinking` says that the prompt left a thinking block open. A call inside one is a draft."""
-    reasoning, answer = "", raw
-    if thinking or raw.lstrip().startswith("<think>"):
-        reasoning, _, answer = raw.lstrip().removeprefix("<think>").partition("</think>")
-    text, calls = read_calls(answer, schemas)
-    for string in stop:
-        text = text.partition(string)[0]
-    calls = [replace(call, id=f"{id_prefix}_{place}") for place, call in enumerate(calls)]
-    return Reply(raw, text.strip(), reasoning.strip(), calls, finish_reason)
+    """`raw` follows `prefill`. `opened` is the tag with which the prompt left thinking open."""
+    said, thought, calls = list[str](), list[str](), list[ToolCall]()
+    for part in split(opened + prefill + raw, syntax, schemas):
+        if part.kind == "stray end":  # thinking that nobody opened
+            said, thought, calls = [], [*thought, "".join(said)], []
+        elif part.kind == "calls":
+            calls += _with_source(part)
+        else:
+            (said if part.kind == "text" else thought).append(part.text)
+    text = syntax.without_markup("".join(said))
+    for string in stop:  # one inside the prefill stopped nothing
+        text = string.join(text.split(string)[: prefill.count(string) + 1])
+    thought = [piece.strip().removeprefix(THINK[0]).strip() for piece in thought]
+    calls = [replace(call, id=call.id or f"{id_prefix}_{n}") for n, call in enumerate(calls)]
+    reasoning = "\n\n".join(filter(None, thought))
+    return Reply(prefill + raw, text.strip(), reasoning, calls, finish_reason)
+
+
+def _with_source(block: Part) -> list[ToolCall]:
+    """The first call of a block that cannot be read keeps the text of the block."""
+    bad = next((call for call in block.calls if call.error), None)
+    return [replace(call, raw=block.text) if call is bad else call for call in block.calls]
 
 
 def as_message(reply: Reply) -> Message:
@@ -34,8 +167,16 @@ def as_message(reply: Reply) -> Message:
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
-        message["tool_calls"] = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            for c in reply.tool_calls
-        ]
+        message["tool_calls"] = [_message_call(call) for call in reply.tool_calls]
     return message
+
+
+def _message_call(call: ToolCall) -> MessageCall:
+    stored: MessageCall = {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
+    if call.error:
+        stored["error"], stored["raw"] = call.error, call.raw
+    return stored

@@ -6,42 +6,34 @@ That needs no code for any one model, and its cost does not grow with the chat.
 """
 
 import functools
+import json
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import datetime
+from itertools import takewhile
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import orjson
 
-from agentsdk.common.log import warn_once
 from agentsdk.config import PolicyConfig
 from agentsdk.errors import ConfigError
 from agentsdk.models.pretrained import load_tokenizer
-from agentsdk.records import Message, MessageCall
-from agentsdk.tools.calls import read_calls
-from agentsdk.tools.prompt import calls_as_text, tools_as_text
-
-Schemas = Sequence[dict[str, Any]]
+from agentsdk.policies.formats import THINK
+from agentsdk.policies.rendering import STAND_IN, Renderer, calling
+from agentsdk.policies.replies import as_message, read_reply
+from agentsdk.policies.response_template import own_syntax, response_syntax
+from agentsdk.policies.vocabulary import Vocabulary
+from agentsdk.records import Message
+from agentsdk.tools.arguments import Schemas
 
 _RUN_MARKER = "checkpointed.json"
-_STAND_IN = "agentsdk-stand-in"
-_EXCHANGE: list[Message] = [
-    {"role": "user", "content": "?"},
-    {"role": "assistant", "content": _STAND_IN},
-]
-# Put inside a special token that a message merely spells out; the text is encoded in pieces there.
-_CUT = "@agentsdk-cut@"
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "?"}}}
-_FUNCTION = {"name": _STAND_IN, "description": "?", "parameters": _PARAMETERS}
-_TOOLS = [{"type": "function", "function": _FUNCTION}]
-_CALL: MessageCall = {
-    "id": "0",
-    "type": "function",
-    "function": {"name": _STAND_IN, "arguments": {"a": "b"}},
-}
+_LEADING_THOUGHT = re.compile(rf"(\s*{THINK[0]})(.*?)({THINK[1]})(.*)", re.DOTALL)
+# The model should write these itself, since they are usually the start of a longer token.
+_START_OF_ARGUMENTS = re.compile(r" ?(?<!\w)\{\Z|<\Z")
+_ENDING_TOKENS = 48  # enough for the thinking tags that end a prompt, at one byte a token
 
 
 class Template:
@@ -52,126 +44,121 @@ class Template:
         started: datetime,
         switches: Mapping[str, Any] | None = None,
         end_ids: Iterable[int] = (),
+        response_template: object = None,
     ) -> None:
         self.tokenizer = tokenizer
         tokenizer.chat_template = _stop_the_clock(tokenizer.chat_template, started)
-        self._switches = dict(switches or {})
-        special = {t.content: i for i, t in tokenizer.added_tokens_decoder.items() if t.special}
-        longest_first = sorted(special, key=len, reverse=True)
-        self._special = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._closing = self._after_stand_in([], prompt=False).lstrip()
-        closer = self._special.match(self._closing)
-        ends = {*end_ids, tokenizer.eos_token_id, special[closer[0]] if closer else None}
-        self.end_ids: tuple[int, ...] = tuple(sorted(end for end in ends if end is not None))
-        self._checked_shapes: set[object] = set()
+        own = response_syntax(response_template) if response_template else own_syntax(tokenizer)
+        self._renderer = Renderer(tokenizer, switches or {}, own)
+        self._vocabulary = Vocabulary(tokenizer, STAND_IN)
+        self.syntax = self._renderer.syntax
+        self.encode, self.decode = self._vocabulary.encode, self._vocabulary.decode
+        control = self._vocabulary.control
+        stops = [control[s] for each in self._renderer.formats for s in each.stops if s in control]
+        ends = {*end_ids, tokenizer.eos_token_id, *stops}
+        last, earlier = (self.encode(text) for text in self._renderer.closings())
+        self._last_closer = self._closer(last, ends)
+        self._closers = (
+            set() if self._last_closer is None else {self._last_closer, self._closer(earlier, ends)}
+        )
+        self.end_ids = tuple(sorted(end for end in {*ends, self._last_closer} if end is not None))
         self._first_prompt = functools.lru_cache(maxsize=256)(self._first_prompt_uncached)
 
     def prompt(self, messages: Sequence[Message], tools: Schemas = ()) -> list[int]:
         """The ids of a whole conversation, ready for a reply."""
         return list(self._first_prompt(orjson.dumps([messages, tools])))
 
-    def continuation(self, messages: Sequence[Message], last_id: int) -> list[int]:
-        """The ids to append after a reply that ended in `last_id`, ready for the next reply."""
-        messages = self._escape(list(messages) if self._handles_tools else calls_as_text(messages))
-        ids = self._encode(self._whole(self._after_stand_in, messages, "continuation"))
-        if last_id in self.end_ids:  # the policy closed its turn, so the template must not
-            for place, token in enumerate(ids):
-                if token in self.end_ids:
-                    # Where a template closes no turn, an end token is the next one's header.
-                    twice = self._closing or token == last_id
-                    first = not self.decode(ids[:place]).strip()
-                    return ids[place + 1 :] if twice and first else ids
-        return ids
+    def continued(
+        self, ids: list[int], messages: Sequence[Message], reply: Message | None = None
+    ) -> list[int]:
+        """`ids`, which end in `reply`, and then `messages`, ready for the next reply."""
+        escape = self._vocabulary.escape
+        join = self.encode(self._renderer.after_reply(escape(reply), self._escaped(messages)))
+        ends = self._closers.union(self.end_ids)
+        place = next((place for place, token in enumerate(join) if token in ends), None)
+        if ids[-1] not in self.end_ids or place is None:
+            return ids + join
+        before_end = join[:place]  # the policy has written it, unless it is another message
+        if self.decode(before_end).strip() and ids[-place - 1 : -1] != before_end:
+            return ids + join
+        # The policy closed its turn. gpt-oss and OLMo close an earlier turn with another token.
+        if ids[-1] == self._last_closer != join[place]:
+            return ids[:-1] + join[place:]
+        # Where a template closes no turn, an end token is the next one's header.
+        twice = join[place] == ids[-1] or join[place] in self._closers
+        return ids + (join[place + 1 :] if twice else join)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        text: str = self.tokenizer.decode(
-            ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
-        )
-        return text
+    def encode_text(self, text: str) -> list[int]:
+        """Ids that hold no control token, whatever the text spells."""
+        return self.encode(self._vocabulary.escape(text))
 
-    @functools.cached_property
-    def opens_thinking(self) -> bool:
-        """Whether a reply begins inside a thinking block that the template opened."""
-        return self._render(_EXCHANGE[:1], None, prompt=True).rstrip().endswith("<think>")
+    def opened_by(self, prompt: list[int], last: Message) -> str:
+        """The tag with which a prompt, whose `last` message this is, leaves thinking open."""
+        if last.get("templated"):  # its last turn may hold any part of a reply
+            ends = [place for place, token in enumerate(prompt) if token in self.end_ids]
+            return self.syntax.left_open(self.decode(prompt[max(ends, default=0) :]))
+        return self.syntax.opened_by(self._ending(prompt))
 
-    @functools.cached_property
-    def _handles_tools(self) -> bool:
-        """Whether it lists tools, shows results, and writes a call in a form that can be read."""
-        calling: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        result: Message = {"role": "tool", "content": _STAND_IN, "name": "f", "tool_call_id": "0"}
-        header = self._render(_EXCHANGE, None, prompt=False).partition(_STAND_IN)[0]
-        try:
-            listed = _STAND_IN in self._render(_EXCHANGE[:1], _TOOLS)
-            shown = _STAND_IN in self._after_stand_in([result])
-            written = self._render([_EXCHANGE[0], calling], None, prompt=False).removeprefix(header)
-        except ConfigError:  # a template may refuse what it does not support, or ignore it
-            return False
-        calls = [(call.name, call.arguments) for call in read_calls(written, _TOOLS)[1]]
-        return listed and shown and calls == [(_STAND_IN, {"a": "b"})]
+    def call_opening(self, prompt: list[int], tool: str | None) -> str:
+        """The start of a reply to `prompt` that calls this tool, or with None any tool."""
+        calls = [calling(tool or "a", {}), calling(tool or "b", {"a": "b"})]
+        written = [
+            self._renderer.reply(call, self._ending(prompt)) for call in self._escaped(calls)
+        ]
+        return _START_OF_ARGUMENTS.sub("", commonprefix(written))  # noqa: RUF071
+
+    def answer_opening(self, prompt: list[int]) -> str:
+        """The start of a reply to `prompt` that goes straight to its answer."""
+        answer: Message = {"role": "assistant", "content": STAND_IN}
+        return self._renderer.reply(answer, self._ending(prompt)).partition(STAND_IN)[0]
+
+    def reply_ids(self, prompt: list[int], message: Message) -> list[int]:
+        """What a policy would sample after `prompt` to say `message`, with the end token."""
+        if self._vocabulary.escape(message["content"]) != message["content"]:
+            # Data may hold thinking and calls in the text. They take the template's own form.
+            inside = read_reply(message["content"], syntax=self.syntax)
+            if not any(call.error for call in inside.tool_calls):
+                message = {**message, **as_message(inside)}
+        ids = self.encode(self._renderer.reply(self._escaped([message])[0], self._ending(prompt)))
+        if not set(ids) & set(self.end_ids):  # the reply ends with the header of the next turn
+            follower: Message = {
+                "role": "tool" if message.get("tool_calls") else "user",
+                "content": "?",
+            }
+            header = self.encode(self._renderer.after_reply(None, [follower]))[0]
+            return [*ids, header if header in self.end_ids else self.tokenizer.eos_token_id]
+        return ids[: next(n for n, token in enumerate(ids) if token in self.end_ids) + 1]
+
+    def _closer(self, closing: list[int], ends: Collection[int | None]) -> int | None:
+        """The token that ends a turn, among those that the template puts after a reply."""
+        control = set(self._vocabulary.control.values())
+        first = closing[0] if closing and closing[0] in control else None
+        known = [token for token in takewhile(control.__contains__, closing) if token in ends]
+        return known[0] if known else first  # Inkling closes a part of a reply, and then the turn
+
+    def _ending(self, prompt: list[int]) -> str:
+        return self.decode(prompt[-_ENDING_TOKENS:])
 
     def _first_prompt_uncached(self, key: bytes) -> list[int]:
-        messages, tools = self._escape(orjson.loads(key))
-        if not self._handles_tools:
-            messages = calls_as_text(messages)
-        if tools and not self._handles_tools:
-            warn_once(
-                "The chat template has no form of tool call that agentsdk reads, so tools are "
-                "described in the system message, and called as JSON inside <tool_call> tags."
-            )
-            messages, tools = tools_as_text(messages, tools), None
-        render = functools.partial(self._render, tools=tools or None)
-        return self._encode(self._whole(render, messages, "tools" if tools else "prompt"))
+        messages, tools = orjson.loads(key)
+        if any(message.get("templated") for message in messages):
+            if tools or len(messages) > 1:
+                raise ConfigError(
+                    "With data.templated, a prompt already holds its chat template, so a chat "
+                    "cannot start with tools or other messages beside it."
+                )
+            return self.encode(messages[0]["content"], first=True)
+        text = self._renderer.prompt(self._escaped(messages), self._vocabulary.escape(tools))
+        return self.encode(text, first=True)
 
-    def _whole(
-        self, render: Callable[[Sequence[Message]], str], messages: Sequence[Message], kind: str
-    ) -> str:
-        """Render, but refuse what the template would skip in silence, as it may an unknown role."""
-        shape = (kind, *((message["role"], "tool_calls" in message) for message in messages))
-        if shape not in self._checked_shapes:
-            marked: list[Message] = [
-                {**m, "content": f"agentsdk-{i}-mark"} for i, m in enumerate(messages)
-            ]
-            text = render(marked)
-            for message in marked:
-                if message["content"] not in text and not message.get("tool_calls"):
-                    raise ConfigError(
-                        f"The chat template leaves out a message with the role {message['role']!r} "
-                        'at this place in a chat. Give it the role "user".'
-                    )
-            self._checked_shapes.add(shape)
-        return render(messages)
-
-    def _after_stand_in(self, messages: Sequence[Message], prompt: bool = True) -> str:
-        _, found, after = self._render([*_EXCHANGE, *messages], None, prompt).partition(_STAND_IN)
-        if not found:
-            raise ConfigError("The chat template does not show what the assistant said.")
-        return after
-
-    def _render(
-        self, messages: Sequence[Message], tools: Schemas | None, prompt: bool = True
-    ) -> str:
-        try:
-            text: str = self.tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                add_generation_prompt=prompt,
-                tokenize=False,
-                **self._switches,
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise ConfigError(f"The chat template refused these messages: {error}") from error
-        return text
-
-    def _escape(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._special.sub(lambda token: token[0][0] + _CUT + token[0][1:], value)
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return [self._escape(item) for item in value] if isinstance(value, list) else value
-
-    def _encode(self, text: str) -> list[int]:
-        encode = functools.partial(self.tokenizer.encode, add_special_tokens=False, verbose=False)
-        return [token for piece in text.split(_CUT) for token in encode(piece)]
+    def _escaped(self, messages: Sequence[Message]) -> list[Message]:
+        """The tags of a thought that opens an assistant's message stay, as templates seek them."""
+        escape = self._vocabulary.escape
+        escaped: list[Message] = escape(list(messages))
+        for given, message in zip(messages, escaped, strict=True):
+            if given["role"] == "assistant" and (found := _LEADING_THOUGHT.match(given["content"])):
+                message["content"] = found[1] + escape(found[2]) + found[3] + escape(found[4])
+        return escaped
 
 
 def _stop_the_clock(source: Any, started: datetime) -> Any:
@@ -195,7 +182,19 @@ def load_template(policy: PolicyConfig, started: datetime, tokenizer: Any = None
             f"{policy.model} has no chat template. Use a chat model, or set chat_template."
         )
     switches = policy.chat_template_kwargs
-    return Template(tokenizer, started=started, switches=switches, end_ids=end_ids)
+    described = (
+        _read_response_template(policy.response_template) if policy.response_template else None
+    )
+    return Template(
+        tokenizer, started=started, switches=switches, end_ids=end_ids, response_template=described
+    )
+
+
+def _read_response_template(file: str) -> object:
+    try:
+        return json.loads(Path(file).read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"response_template: cannot read {file} as JSON: {error}") from error
 
 
 def _load_tokenizer(policy: PolicyConfig) -> tuple[Any, list[int]]:

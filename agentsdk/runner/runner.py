@@ -68,7 +68,8 @@ class Runner:
 
                 policy = ApiPolicy(name, settings, ApiClient(settings))
             else:
-                key = repr((settings.model, settings.chat_template, settings.chat_template_kwargs))
+                files = (settings.chat_template, settings.response_template)
+                key = repr((settings.model, files, settings.chat_template_kwargs))
                 if key not in templates:
                     templates[key] = load_template(settings, started, tokenizer)
                 length = context_length(settings)

@@ -133,8 +133,9 @@ def _file_fingerprints(config: Config) -> dict[str, str]:
         if policy.api is None and (model := Path(policy.model)).is_dir():
             files = [file for pattern in _MODEL_FILES for file in model.glob(pattern)]
             fingerprints[f"{prefix}model"] = _sampled_digest(sorted(files))
-        if policy.chat_template and Path(policy.chat_template).is_file():
-            fingerprints[f"{prefix}chat_template"] = _sampled_digest([Path(policy.chat_template)])
+        for key in ("chat_template", "response_template"):
+            if (name := getattr(policy, key)) and Path(name).is_file():
+                fingerprints[f"{prefix}{key}"] = _sampled_digest([Path(name)])
     return fingerprints
 
 

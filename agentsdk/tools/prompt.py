@@ -2,26 +2,29 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from agentsdk.records import Message
+from agentsdk.tools.arguments import Schemas
 
 _INSTRUCTIONS = """You can call these tools:
 <tools>
 {tools}
 </tools>
 To call one, write:
-<tool_call>
-{{"name": <tool name>, "arguments": <JSON object>}}
-</tool_call>"""
+{form}"""
+JSON_CALL = '<tool_call>\n{"name": <tool name>, "arguments": <JSON object>}\n</tool_call>'
 
 
-def tools_as_text(messages: Sequence[Message], tools: Sequence[dict[str, Any]]) -> list[Message]:
+def tools_as_text(
+    messages: Sequence[Message], tools: Schemas, form: str, role: str
+) -> list[Message]:
+    """Describe the tools in a first message with this role. `form` shows how to call one."""
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    text = _INSTRUCTIONS.format(tools=listed)
-    if messages and messages[0]["role"] == "system":
-        return [{"role": "system", "content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
-    return [{"role": "system", "content": text}, *messages]
+    text = _INSTRUCTIONS.format(tools=listed, form=form)
+    if not messages or messages[0]["role"] != role:
+        return [{"role": role, "content": text}, *messages]
+    parts = (messages[0]["content"], text) if role == "system" else (text, messages[0]["content"])
+    return [{**messages[0], "content": "\n\n".join(parts)}, *messages[1:]]
 
 
 def calls_as_text(messages: Sequence[Message]) -> list[Message]:

@@ -117,7 +117,7 @@ def test_what_follows_the_end_token_is_the_templates_and_is_not_trained(family, 
     assert engine.tokenizer.decode(sample.token_ids[end]) == after
 
 
-@pytest.mark.parametrize("family", ["smollm2", "llama3", "deepseekv3", "glm4moe", "gemma4"])
+@pytest.mark.parametrize("family", ["smollm2", "llama3", "gemma", "olmo3_think", "mistral_v2"])
 def test_a_template_with_no_readable_calls_gets_its_tools_as_text(family):
     engine = ScriptedEngine([f"<think></think>{HERMES_CALL}", "3"], tokenizer_of(family))
     (sample,) = run_agent(with_tools, ROW, engine).samples
@@ -202,7 +202,7 @@ def test_a_template_file_and_its_switches_replace_the_models(tmp_path):
 def test_a_templates_refusal_is_passed_on():
     template = Template(tokenizer_of("qwen3_5_think"), started=datetime(2030, 1, 1))
     with pytest.raises(ConfigError, match="System message must be at the beginning"):
-        template.continuation([{"role": "system", "content": "late"}], last_id=0)
+        template.continued([0], [{"role": "system", "content": "late"}])
 
 
 @pytest.mark.parametrize(
@@ -212,7 +212,7 @@ def test_a_message_that_the_template_would_skip_is_refused(family, role):
     template = Template(tokenizer_of(family), started=datetime(2030, 1, 1))
     messages = [{"role": role, "content": "a"}, {"role": "user", "content": "a"}]
     with pytest.raises(ConfigError, match=f"leaves out a message with the role '{role}'"):
-        template.continuation(messages, last_id=0)
+        template.continued([0], messages)
 
 
 def test_a_first_prompt_loses_no_message_either():
@@ -228,7 +228,9 @@ def test_an_end_token_that_is_the_next_turns_header_is_neither_doubled_nor_lost(
     template = Template(tokenizer, started=datetime(2030, 1, 1), end_ids=ends)
 
     def after(last_id):
-        return template.decode(template.continuation([{"role": "user", "content": "x"}], last_id))
+        return template.decode(
+            template.continued([last_id], [{"role": "user", "content": "x"}])[1:]
+        )
 
     assert after(user) == "\nx<|assistant|>"
     assert after(observation) == "<|user|>\nx<|assistant|>"

@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentsdk.policies.replies import read_reply
+from agentsdk.policies.formats import COMMON, FORMATS
+from agentsdk.policies.replies import Syntax, read_reply
 
 PROPERTIES = {"code": {"type": "string"}, "n": {"type": "integer"}}
 SCHEMAS = [{"function": {"name": "f", "parameters": {"properties": PROPERTIES}}}]
@@ -43,6 +44,14 @@ def calls_of(raw):
             "",
             [F],
         ),
+        (
+            'Sure. <think><tool_call>{"name": "g"}</tool_call></think>'
+            '<tool_call>{"name": "g"}</tool_call>',
+            "Sure.",
+            [G],
+        ),
+        ('Perhaps <tool_call>{"name": "g"}</tool_call></think>No.', "No.", []),
+        ('<think>a</think>\n{"name": "f", "parameters": {"n": 1}}', "", [F]),
         ('<think>cut off <tool_call>{"name": "g"}</tool_call>', "", []),
     ],
 )
@@ -107,3 +116,78 @@ def test_xml_keeps_the_text_of_an_enum_that_the_schema_defines_apart():
         schemas=[{"function": {"name": "f", "parameters": parameters}}],
     )
     assert reply.tool_calls[0].arguments == {"size": "10"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "boolean"}, "False", False),
+        ({"type": "boolean"}, "true", True),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": "string"}, "None", "None"),
+        ({"type": "string"}, "False", "False"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        (
+            {"type": "array"},
+            "[True, None, {'k': ('it\\'s', -1e-3,)}]",
+            [True, None, {"k": ["it's", -0.001]}],
+        ),
+        ({"type": "integer"}, "7 apples", "7 apples"),
+    ],
+)
+def test_an_xml_argument_gets_the_type_that_its_schema_names(schema, written, value):
+    reply = read_reply(
+        f"<tool_call><function=f><parameter=a>\n{written}\n</parameter></function></tool_call>",
+        schemas=[{"function": {"name": "f", "parameters": {"properties": {"a": schema}}}}],
+    )
+    assert repr(reply.tool_calls[0].arguments) == repr({"a": value})
+
+
+def test_a_broken_call_does_not_swallow_the_next():
+    good = "<tool_call><function=f><parameter=n>1</parameter></function></tool_call>"
+    _, (broken, after) = calls_of("<tool_call><function=f><parameter=code>x</tool_call>" + good)
+    assert ("closing tag" in broken, after) == (True, F)
+
+
+EVERY_SYNTAX = Syntax.of([*FORMATS.values(), COMMON])
+OTHER_PIECES = [
+    "<arg_key>",
+    "</arg_key><arg_value>",
+    "</arg_value>",
+    "<|tool_call>",
+    "call:f",
+    '<|"|>',
+    "<tool_call|>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<function_calls>",
+    "f(",
+    "a=",
+    ")",
+    "'",
+    "\\",
+    "<|channel|>analysis<|message|>",
+    "<|end|>",
+    "NaN",
+    ":",
+    "<|channel|>x",
+    "to=f<|message|>",
+    "<|tool_call_begin|>",
+    "f:0<|tool_call_argument_begin|>",
+    "1e999",
+]
+
+
+@given(st.lists(st.sampled_from([*PIECES, *OTHER_PIECES, " ", "\ud800"])).map("".join))
+def test_any_text_is_read_under_every_format_at_once(raw):
+    for call in read_reply(raw, syntax=EVERY_SYNTAX, schemas=SCHEMAS).tool_calls:
+        assert json.dumps([call.name, call.arguments], allow_nan=False, ensure_ascii=False).encode()
+        assert call.error is None or call.arguments == {}
+
+
+@given(st.dictionaries(st.from_regex(r"[a-z]{1,3}", fullmatch=True), VALUES, max_size=3))
+def test_python_keywords_with_json_values_are_read_back(arguments):
+    written = ", ".join(f"{key}={json.dumps(value)}" for key, value in arguments.items())
+    reply = read_reply(f"<function_calls>f({written})</function_calls>", syntax=EVERY_SYNTAX)
+    assert [(call.name, call.arguments) for call in reply.tool_calls] == [("f", arguments)]

@@ -1,0 +1,62 @@
+"""Text to ids and back, such that a control token that a message only spells out stays text."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+# Put inside a control token that is only spelled out; the text is encoded in pieces there.
+_CUT = "@agentsdk-cut@"
+_BRACKETED = re.compile(r"[][<>|｜]")
+# Gemma adds these to its vocabulary as ordinary words.
+_HTML = re.compile(
+    r"</?(?:[abisu]|h[1-6]|t[dhr]|t(?:able|body|foot|head)|blockquote|body|caption|code|div|em"
+    r"|footer|html|iframe|img|li|span|strong|su[bp]|ul)>"
+)
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, reserved: str) -> None:
+        """`reserved` is a text that messages must not hold whole either."""
+        self._tokenizer = tokenizer
+        self.control: dict[str, int] = {
+            token.content: number
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if token.special
+            or (_BRACKETED.search(token.content) and not _HTML.fullmatch(token.content))
+        }
+        """Many tokenizers do not flag tokens such as `</tool_response>` as special."""
+        guarded = [*self.control, reserved]
+        initials = re.escape("".join({token[0] for token in guarded}))
+        self._spelled = re.compile(f"(?=[{initials}])(?={'|'.join(map(re.escape, guarded))}).")
+        # SentencePiece puts a space before a text, which belongs only at the very start of a chat.
+        newline = self._encode("\n")
+        self._lead = newline if len(newline) > 1 else []
+
+    def escape(self, value: Any) -> Any:
+        """A copy of a text or of messages, in which `encode` will find no control token."""
+        if isinstance(value, str):
+            return self._spelled.sub(rf"\g<0>{_CUT}", value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def encode(self, text: str, *, first: bool = False) -> list[int]:
+        """The ids of a text that follows other ids, unless it is the `first` of its chat."""
+        ids: list[int] = []
+        for place, piece in enumerate(text.split(_CUT)):
+            lead = [] if first and not place else self._lead
+            ids += self._encode("\n" * bool(lead) + piece)[len(lead) :] if piece else []
+        return ids
+
+    def decode(self, ids: Sequence[int], *, first: bool = True) -> str:
+        """Unless the ids come `first`, a space at their start is kept."""
+        decode = functools.partial(
+            self._tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False
+        )
+        if first or not self._lead:
+            return str(decode(ids))
+        return str(decode([*self._lead, *ids])).partition("\n")[2]
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
