@@ -26,6 +26,8 @@ class TrainerConfig(Section):
     """Run each distinct prefix once. Off runs every sample whole, for comparison."""
     activation_checkpointing: bool = False
     """Recompute each layer's activations in the backward pass, to save memory."""
+    fused_kernels: bool = True
+    """Use the device's fused kernels, each of which is checked against the plain path at start."""
     offload: bool = False
     """FSDP: keep weights and optimizer state in host memory."""
     env: tuple[str, ...] = ()

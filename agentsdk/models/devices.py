@@ -32,6 +32,9 @@ class Device:
     vllm_arguments: tuple[str, ...] = ()
     accelerator: bool = True
     flex_attention: bool = False
+    varlen_attention: bool = False
+    kernel_library: str | None = None
+    """The package that has fused norm, rotary and SwiGLU kernels."""
 
     def dtype(self, name: str | None) -> "torch.dtype":
         """The type of the arithmetic, given `trainer.dtype`."""
@@ -99,6 +102,7 @@ _CUDA = Device(
     forwarded=("NCCL_*", "CUDA_DEVICE_MAX_CONNECTIONS"),
     worker_defaults=(("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1"),),
     flex_attention=True,
+    kernel_library="liger_kernel",
 )
 _NPU = Device(
     "npu",
@@ -119,6 +123,8 @@ _NPU = Device(
     # vllm-ascend cannot update weights that it has put in the NZ layout. Up to 0.23 the
     # variable above turns that off; later only this does.
     vllm_arguments=("--additional-config", '{"weight_nz_mode": 0}'),
+    varlen_attention=True,
+    kernel_library="torch_npu",
 )
 _DEVICES = {device.type: device for device in (HOST, _CUDA, _NPU)}
 
@@ -139,6 +145,11 @@ def cluster_device(name: str | None, resources: Mapping[str, float]) -> Device:
     if name is not None:
         return _named(name)
     return next((device for device in (_NPU, _CUDA) if resources.get(device.ray_resource)), HOST)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """By its words, which also survive the way from a rank, an engine or a server's log."""
+    return bool(re.search("out of memory|can't allocate memory", str(error), re.IGNORECASE))
 
 
 def listen(host: str) -> socket.socket:

@@ -1,6 +1,23 @@
 """The part of a model that reads and writes text. A model may also take images or sound."""
 
-from transformers import PreTrainedModel
+from typing import NamedTuple
+
+from transformers import PreTrainedConfig, PreTrainedModel
+
+
+class Heads(NamedTuple):
+    queries: int
+    keys: int
+    size: int
+
+
+def attention_heads(architecture: PreTrainedConfig) -> Heads:
+    """Those of the text model's first layer. A recurrent model has none."""
+    config = architecture.get_text_config()
+    config = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+    queries = getattr(config, "num_attention_heads", 0)
+    size = getattr(config, "head_dim", None) or config.hidden_size // max(queries, 1)
+    return Heads(queries, getattr(config, "num_key_value_heads", None) or queries, size)
 
 
 def text_prefixes(model: PreTrainedModel) -> tuple[str, ...]:

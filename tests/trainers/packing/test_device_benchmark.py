@@ -24,7 +24,7 @@ def test_it_checks_and_measures_both_ways(run_tiny, capsys):
 
 
 def test_it_fails_where_branches_see_each_other(run_tiny, capsys, monkeypatch):
-    def causal(pack, device):
+    def causal(pack, device, fused):
         ends = np.full_like(pack.ends, len(pack.ends))
         return attention.tree_attention(replace(pack, ends=ends), device)
 

@@ -11,6 +11,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from agentsdk.models.attention import AttentionOptions
 from agentsdk.models.devices import Device
+from agentsdk_trainers.packing.blocks import MIN_BLOCK
 from agentsdk_trainers.packing.pack import Pack
 
 _TILE = 128
@@ -19,6 +20,11 @@ _TILE = 128
 class FlexAttention:
     def __init__(self, pack: Pack, device: Device) -> None:
         self._mask = functools.cache(functools.partial(flex_mask, pack, device))
+
+    @staticmethod
+    def suits(pack: Pack, options: AttentionOptions) -> bool:
+        """A pack of one block gains nothing, and short shapes compile apart."""
+        return len(pack.tokens) > MIN_BLOCK
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -88,5 +94,6 @@ def _capping(cap: float) -> Callable[..., Tensor]:
 
 @functools.cache
 def _compiled_flex() -> Callable[..., Any]:
-    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=True)
+    # With `fullgraph`, passing the limit on graphs raises, where it would run unfused.
+    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=True, fullgraph=True)
     return compiled

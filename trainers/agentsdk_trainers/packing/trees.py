@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from agentsdk.common.log import warn_once
-from agentsdk.records import Sample
+from agentsdk.records import Sample, Turn
 from agentsdk_trainers.packing.pack import Floats, Ints, Pack
 
 _ID = np.dtype(">u4")  # Big-endian, so that the bytes sort as the ids do.
@@ -52,6 +52,17 @@ def build_packs(
         if 1 in sample.loss_mask
     ]
     return list(_shared_packs(paths, budget) if share else _unshared_packs(paths, budget))
+
+
+def probe_pack(vocabulary: int, length: int) -> Pack:
+    """Two roots with three branches each, for the checks at start."""
+    rng = np.random.default_rng(0)
+    samples = []
+    for prompt in rng.integers(vocabulary, size=(2, 3)).tolist():
+        for reply in rng.integers(vocabulary, size=(3, length)).tolist():
+            mask, turn = [0] * 3 + [1] * length, Turn(3, 3 + length, 1.0, "length")
+            samples.append(Sample("", "", "", "", prompt + reply, mask, [], [], [turn]))
+    return build_packs(samples, {}, budget=1024)[0]
 
 
 def _path(sample: Sample, place: int, values: Mapping[str, ArrayLike]) -> _Path:

@@ -15,6 +15,7 @@ from megatron.core.tensor_parallel import (
     gather_from_tensor_model_parallel_region,
 )
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -25,6 +26,8 @@ from agentsdk.models.attention import AttentionOptions
 from agentsdk.models.devices import Device
 from agentsdk_trainers.backends.megatron.layout import Layout, Piece
 from agentsdk_trainers.packing.attention import Attention, tree_attention
+from agentsdk_trainers.packing.kernels import Kernels, checked_kernels
+from agentsdk_trainers.packing.libraries import Norm, Rotary, SwiGlu
 from agentsdk_trainers.packing.logprobs import TokenScores, chunk_rows, token_scores
 from agentsdk_trainers.packing.pack import Ints, Pack
 
@@ -51,6 +54,9 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         self._frequencies = rotary.inv_freq.repeat(2).to(device.type)
         first_layer = self.decoder.layers[0].layer_number - 1
         self.layout = Layout(architecture, self.tp_group.rank(), first_layer)
+        dtype, fused = config.params_dtype, trainer.fused_kernels
+        self._kernels = checked_kernels(architecture, device, dtype) if fused else Kernels()
+        _fuse(self, self._kernels)
         if trainer.activation_checkpointing:
             for layer in self.decoder.layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
@@ -66,13 +72,17 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         """This stage's hidden states, [nodes / tensor_parallel, 1, hidden size]."""
         pack = _padded(pack, self.tp_group.size())
         tokens, positions = self._tensor(pack.tokens), self._tensor(pack.positions)
+        # Megatron's own rotary table ignores position ids, and would count along the pack.
+        angles = positions.view(-1, 1, 1, 1) * self._frequencies
+        attention = tree_attention(pack, self._device, self._kernels.attention)
+        if rotary := self._kernels.rotary:
+            attention = _after_rotation(attention, rotary, angles.view(1, len(tokens), -1))
         hidden: Tensor = self.decoder(
             hidden_states=self.embedding(tokens[None], None) if self.pre_process else None,
             attention_mask=None,
-            # Megatron's own rotary table ignores position ids, and would count along the pack.
-            rotary_pos_emb=positions.view(-1, 1, 1, 1) * self._frequencies,
+            rotary_pos_emb=None if rotary else angles,
             # The one argument that reaches each layer's attention untouched.
-            attention_bias=tree_attention(pack, self._device),
+            attention_bias=attention,
         )
         return hidden
 
@@ -94,6 +104,30 @@ class TreeModel(GPTModel):  # type: ignore[misc]
 
     def _tensor(self, values: Ints) -> Tensor:
         return torch.tensor(values, device=self._device.type)
+
+
+def _fuse(model: nn.Module, kernels: Kernels) -> None:
+    def norm(kernel: Norm, layer: Any, states: Tensor) -> Tensor:
+        return kernel(states, layer.weight, layer.eps)
+
+    def mlp(kernel: SwiGlu, layer: Any, states: Tensor, **_: object) -> object:
+        gate_and_up, _no_bias = layer.linear_fc1(states)
+        return layer.linear_fc2(kernel(*gate_and_up.chunk(2, dim=-1)))
+
+    for module in model.modules():
+        if kernels.norm and isinstance(module, _Norm):
+            vars(module)["forward"] = functools.partial(norm, kernels.norm, module)
+        elif kernels.swiglu and isinstance(module, MLP) and module.config.num_moe_experts is None:
+            vars(module)["forward"] = functools.partial(mlp, kernels.swiglu, module)
+
+
+def _after_rotation(attention: Attention, rotary: Rotary, angles: Tensor) -> Attention:
+    cos, sin = angles.cos(), angles.sin()
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        return attention(*rotary(query, key, cos, sin), value, options)
+
+    return attend
 
 
 def _joined(own: TokenScores, owners: Tensor) -> TokenScores:

@@ -97,8 +97,8 @@ class LocalBackend:
         return self._for_packs(load_model(base, self.device, self.base_dtype, self.config.seed))
 
     def _for_packs(self, model: nn.Module) -> PackModel:
-        deterministic = self.base.engine.deterministic
-        return PackModel(model, self.device, self.dtype, deterministic=deterministic)
+        deterministic, fused = self.base.engine.deterministic, self.config.trainer.fused_kernels
+        return PackModel(model, self.device, self.dtype, deterministic=deterministic, fused=fused)
 
     def _total(self, metrics: dict[str, float]) -> dict[str, float]:
         """The sums over all ranks."""

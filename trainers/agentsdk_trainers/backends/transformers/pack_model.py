@@ -17,16 +17,18 @@ from agentsdk.models.devices import Device
 from agentsdk.models.products import replacing_forwards, training_forwards
 from agentsdk.models.segments import Segments
 from agentsdk.models.steering import Ancestry, prepare_steering, steering
+from agentsdk_trainers.backends.transformers.fusion import fused_forwards
 from agentsdk_trainers.packing.attention import tree_attention
+from agentsdk_trainers.packing.kernels import Kernels, checked_kernels
 from agentsdk_trainers.packing.logprobs import TokenScores, chunk_rows, token_scores
 from agentsdk_trainers.packing.pack import Pack
 
 
 class _PackAncestry(Ancestry):
-    def __init__(self, pack: Pack, device: Device) -> None:
+    def __init__(self, pack: Pack, device: Device, kernels: Kernels) -> None:
         super().__init__()
         self._pack, self._device = pack, device
-        self._attention = tree_attention(pack, device)
+        self._attention = tree_attention(pack, device, kernels.attention)
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -43,11 +45,17 @@ class PackModel(nn.Module):
 
     With `as_tree` off, each path of the pack is a row of a padded batch, under the model's own
     attention. That is right for every causal model. With `deterministic`, no kernel is chosen by
-    timing it.
+    timing it. With `fused`, trees run on those fused kernels that pass their check.
     """
 
     def __init__(
-        self, model: Any, device: Device, dtype: torch.dtype, *, deterministic: bool = False
+        self,
+        model: Any,
+        device: Device,
+        dtype: torch.dtype,
+        *,
+        deterministic: bool = False,
+        fused: bool = True,
     ) -> None:
         super().__init__()
         self.model, self.device, self.dtype = model, device, dtype
@@ -56,7 +64,10 @@ class PackModel(nn.Module):
         prepare_steering(model)
         measure = not (deterministic or device.accelerator)
         self._linears = training_forwards(model, dtype, measure=measure)
-        self._rows = chunk_rows(model.config.get_text_config().vocab_size, device)
+        text = model.config.get_text_config()
+        self.kernels = checked_kernels(text, device, dtype) if fused else Kernels()
+        self._fused = fused_forwards(model, self.kernels)
+        self._rows = chunk_rows(text.vocab_size, device)
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -75,6 +86,7 @@ class PackModel(nn.Module):
             stack.enter_context(replacing_forwards(self._linears))
             if self.as_tree:
                 stack.enter_context(steering(config))
+                stack.enter_context(replacing_forwards(self._fused))
             # transformers' own checkpointing needs training mode, which turns dropout on.
             for layer in self.layers if recompute else ():
                 again = functools.partial(checkpoint, layer.forward, use_reentrant=False)
@@ -88,7 +100,7 @@ class PackModel(nn.Module):
             return token_scores(head, hidden, pack, rows=self._rows, entropy=entropy)
 
     def _run_tree(self, pack: Pack) -> tuple[Tensor, type]:
-        self.last_tree = _PackAncestry(pack, self.device)
+        self.last_tree = _PackAncestry(pack, self.device, self.kernels)
         output = self.model.get_decoder()(
             input_ids=self._tensor(pack.tokens[None]),
             position_ids=self._tensor(pack.positions[None]),

@@ -4,10 +4,8 @@ import numpy as np
 import torch
 
 from agentsdk.common.log import warn_once
-from agentsdk.records import Sample, Turn
 from agentsdk_trainers.backends.transformers.pack_model import PackModel
-from agentsdk_trainers.packing.pack import Pack
-from agentsdk_trainers.packing.trees import build_packs
+from agentsdk_trainers.packing.trees import probe_pack
 
 _TOLERANCE = {torch.float32: 2e-4, torch.bfloat16: 0.3}
 """Mean difference of logprobs that rounding may cause: 1e-5 and 0.09 on SmolLM2-135M."""
@@ -33,7 +31,7 @@ def _obstacle(model: PackModel, context_length: int | None) -> str | None:
     if not (model.model.is_backend_compatible() or "linear_attention" in kinds):
         return "it is recurrent or has attention code of its own"
     # FlexAttention takes over only in packs of some hundred nodes, and it must be tried too.
-    pack, logprobs = _probe(config.vocab_size, 64 if model.device.flex_attention else 5), {}
+    pack, logprobs = probe_pack(config.vocab_size, 64 if model.device.flex_attention else 5), {}
     for as_tree in (False, True):
         model.as_tree = as_tree
         with model.running():
@@ -46,14 +44,3 @@ def _obstacle(model: PackModel, context_length: int | None) -> str | None:
     if not gap <= _TOLERANCE[model.dtype]:
         return f"in a trial, a tree's logprobs were off by {gap:.2g}"
     return None
-
-
-def _probe(vocabulary: int, length: int) -> Pack:
-    """Two roots with three branches each."""
-    rng = np.random.default_rng(0)
-    samples = []
-    for prompt in rng.integers(vocabulary, size=(2, 3)).tolist():
-        for reply in rng.integers(vocabulary, size=(3, length)).tolist():
-            mask, turn = [0] * 3 + [1] * length, Turn(3, 3 + length, 1.0, "length")
-            samples.append(Sample("", "", "", "", prompt + reply, mask, [], [], [turn]))
-    return build_packs(samples, {}, budget=1024)[0]
