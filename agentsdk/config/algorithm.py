@@ -74,6 +74,12 @@ class OptimConfig(Section):
     """AdamW's learning rate."""
     warmup_steps: int = Field(0, ge=0)
     """Steps over which the rate rises linearly."""
+    schedule: Literal["constant", "cosine", "linear"] = "constant"
+    """How the learning rate decays after the warm-up."""
+    decay_steps: int | None = Field(None, ge=1)
+    """The step after which the decay ends, counting the warm-up. By default, `steps`."""
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    """The learning rate at the end of the decay, as a fraction of the peak."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: float = Field(0.0, ge=0)

@@ -2,14 +2,15 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pydantic import Field, PositiveFloat, ValidationInfo, field_serializer, field_validator
 
 from agentsdk.config.section import Section
 
-DATA_KEYS = (("data", "train"), ("data", "eval"))
+EVAL_KEY = ("data", "eval")
+DATA_KEYS = (("data", "train"), EVAL_KEY)
 IN_MEMORY = re.compile(r"<(\d+ )?rows in memory>")
 """What stands for rows from Python in a saved config."""
 HUB_NAME = re.compile(r"hf:(?P<name>[^:@]+)(?::(?P<subset>[^:@]+))?(?:@(?P<split>.+))?")
@@ -28,10 +29,12 @@ class ColumnsConfig(Section):
 
 
 class DataConfig(Section):
-    train: Any
+    train: Any = None
     """A file, a glob, `hf:OWNER/NAME@SPLIT` or a list of them; from Python, also rows."""
     eval: Any = None
-    """Rows to evaluate on before, during and after training, in the same forms."""
+    """Rows to evaluate on, in the same forms, or a table of named sets: `data.eval.NAME`."""
+    limit: int | None = Field(None, ge=1)
+    """Use only this many rows from the start of each source, for a quick trial."""
     shuffle: bool = False
     """Off keeps file order; on draws a new permutation for each pass over the rows."""
     seed: int | None = None
@@ -46,23 +49,32 @@ class DataConfig(Section):
 
     @field_validator("train", "eval")
     @classmethod
-    def _files_or_rows(cls, source: Any, info: ValidationInfo) -> Any:
-        if source is None and info.field_name == "eval":
-            return None
-        if isinstance(source, Iterator):  # it could be read only once
-            source = list(source)
-        if isinstance(source, os.PathLike):
-            return os.fspath(source)
-        if not hasattr(source, "__iter__") or (isinstance(source, str | list) and not source):
-            raise ValueError("it must be a file, a glob, a list of them, or rows")
-        return [os.fspath(name) for name in source] if is_file_list(source) else source
+    def _sources(cls, source: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "eval" and isinstance(source, Mapping) and source:
+            for name in source:
+                if not re.fullmatch(r"[\w-]+", str(name)):
+                    raise ValueError(f"a set's name has letters, digits, - and _, not {name!r}")
+            return {str(name): _files_or_rows(rows) for name, rows in source.items()}
+        return None if source is None else _files_or_rows(source)
 
     @field_serializer("train", "eval", when_used="json")
     def _without_rows(self, source: Any) -> Any:
+        if isinstance(source, Mapping):
+            return {name: self._without_rows(rows) for name, rows in source.items()}
         if source is None or isinstance(source, str) or is_file_list(source):
             return source
         count = f"{len(source)} " if hasattr(source, "__len__") else ""
         return f"<{count}rows in memory>"
+
+
+def _files_or_rows(source: Any) -> Any:
+    if isinstance(source, Iterator):  # it could be read only once
+        source = list(source)
+    if isinstance(source, os.PathLike):
+        return os.fspath(source)
+    if not hasattr(source, "__iter__") or (isinstance(source, str | list | dict) and not source):
+        raise ValueError("it must be a file, a glob, a list of them, or rows")
+    return [os.fspath(name) for name in source] if is_file_list(source) else source
 
 
 def is_file_list(source: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from agentsdk.common.limits import CONFIG
-from agentsdk.config.data import DATA_KEYS
+from agentsdk.config.data import DATA_KEYS, EVAL_KEY
 from agentsdk.config.rollout import EvalConfig, Sampling
 from agentsdk.config.run import Config
 from agentsdk.errors import ConfigError, did_you_mean
@@ -32,7 +32,7 @@ def look_up(written: Key) -> tuple[Key, Any]:
             annotation = _fields(kind).get(name)
         elif typing.get_origin(kind) is dict:
             annotation = typing.get_args(kind)[1]
-        elif kind is not Any or key in DATA_KEYS:
+        elif kind is not Any or (key[:2] in DATA_KEYS and key != EVAL_KEY):
             annotation = None
         if annotation is None or not name:
             raise _unknown(key + written[len(key) :])
@@ -76,7 +76,7 @@ def parse_override(override: str) -> tuple[Key, Any]:
 
 def _value(text: str, key: Key, annotation: Any) -> Any:
     kind, is_none = _required(annotation), text.lower() in ("none", "null")
-    if key in DATA_KEYS:
+    if key[:2] in DATA_KEYS:
         if not text or is_none:
             return None
         return _items(text) if text.startswith("[") and text.endswith("]") else text

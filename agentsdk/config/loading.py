@@ -49,7 +49,7 @@ def load_config(
         _assign(table, key, _checked(value, key))
     names_out = "out" in table
     table.setdefault("out", Path.cwd() / Config.model_fields["out"].default)
-    table.setdefault("data", {})  # so that what is reported missing is data.train
+    table.setdefault("data", {})
     try:
         config = Config.model_validate(table)
     except ValidationError as error:

@@ -7,7 +7,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from agentsdk.config.data import DATA_KEYS, HUB_NAME, IN_MEMORY, is_file_list
+from agentsdk.config.data import DATA_KEYS, EVAL_KEY, HUB_NAME, IN_MEMORY, is_file_list
 from agentsdk.config.keys import Key
 from agentsdk.errors import ConfigError
 
@@ -17,14 +17,14 @@ _PYTHON_OBJECT = re.compile(r"([^\n]+\.py)(:\w+)")
 
 def with_absolute_paths(value: Any, folder: Path, key: Key = ()) -> Any:
     """A copy of the config, or of the value of `key`, with its paths taken from `folder`."""
-    if key in DATA_KEYS:
+    if key[:2] in DATA_KEYS and not (key == EVAL_KEY and isinstance(value, dict)):
         if is_file_list(value):
             return [_source(name, folder) for name in value]
         if isinstance(value, str) and _SEVERAL_SOURCES.search(value) and not _exists(value, folder):
             return [_source(name.strip(), folder) for name in value.split(",") if name.strip()]
         return _source(value, folder) if isinstance(value, str | os.PathLike) else value
     if isinstance(value, dict):
-        kept = ["model"] if value.get("api") else []  # the endpoint's name for it, not a folder
+        kept = ["model"] if value.get("api") and key != EVAL_KEY else []  # no folder, but a name
         return {
             name: item if name in kept else with_absolute_paths(item, folder, (*key, name))
             for name, item in value.items()

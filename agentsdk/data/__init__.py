@@ -2,7 +2,7 @@
 
 from agentsdk.data.messages import conversation, tool_schemas
 from agentsdk.data.order import Order, draw_order, shuffle_seed
-from agentsdk.data.rows import Rows, load_data, load_rows
+from agentsdk.data.rows import Rows, load_data, load_row, load_rows
 
 __all__ = [
     "Order",
@@ -10,6 +10,7 @@ __all__ = [
     "conversation",
     "draw_order",
     "load_data",
+    "load_row",
     "load_rows",
     "shuffle_seed",
     "tool_schemas",

@@ -9,16 +9,17 @@ from typing import Any, overload
 
 from agentsdk.config import DataConfig
 from agentsdk.data.cells import Row
-from agentsdk.data.layout import Layout, column_name
+from agentsdk.data.layout import Layout, column_name, finish_row, make_row
 from agentsdk.data.parts import FieldsByAgent, narrow_fields
 from agentsdk.data.sources import Source, open_sources
-from agentsdk.errors import DataError, did_you_mean
+from agentsdk.errors import ConfigError, DataError, did_you_mean
 
 
 class Rows(Sequence[Row]):
     """Rows as an agent gets them. Each access gives a fresh copy."""
 
-    def __init__(self, sources: list[Source], fingerprint: str) -> None:
+    def __init__(self, sources: list[Source], fingerprint: str, names: Sequence[str] = ()) -> None:
+        self._names = names  # of the sources, where they are named evaluation sets
         self._parts = [part for source in sources for part in source.parts if part.size]
         self._starts = [0, *itertools.accumulate(part.size for part in self._parts)]
         self.source_sizes = [sum(part.size for part in source.parts) for source in sources]
@@ -60,6 +61,11 @@ class Rows(Sequence[Row]):
                 narrow_fields(fields, agent, names)
         return fields
 
+    def set_of(self, row: int) -> str | None:
+        """The name of the evaluation set that a row belongs to."""
+        ends = list(itertools.accumulate(self.source_sizes))
+        return self._names[bisect.bisect(ends, row)] if self._names else None
+
     def _parts_up_to(self, index: int) -> int:
         return bisect.bisect(self._starts, index)
 
@@ -78,9 +84,14 @@ def load_rows(source: Any) -> Rows:
 
 
 def load_data(config: DataConfig, source: Any) -> Rows:
-    """Open `data.train` or `data.eval` as `data.columns` and `data.templated` describe it."""
-    layout = Layout(config.columns.prompt, config.columns.answer, config.templated)
-    rows = load_rows(source) if layout == Layout() else _load(source, layout)
+    """Open `data.train` or `data.eval` as the other `data.*` keys describe it."""
+    if source is None:
+        raise ConfigError("data.train is not set: give it in the config file or as data.train=...")
+    if source is config.eval and isinstance(source, Mapping):
+        return _named_sets({name: load_data(config, rows) for name, rows in source.items()})
+    layout = _layout(config)
+    as_it_is = layout == Layout() and config.limit is None
+    rows = load_rows(source) if as_it_is else _load(source, layout, config.limit)
     if source is config.train:  # data for evaluation may use the usual names
         known = {column for part in rows._parts for column in part.columns}
         for key, names in config.columns:
@@ -90,7 +101,30 @@ def load_data(config: DataConfig, source: Any) -> Rows:
     return rows
 
 
-def _load(source: Any, layout: Layout) -> Rows:
+def load_row(config: DataConfig, record: Mapping[str, object]) -> Row:
+    """One record as an agent gets it."""
+    layout = _layout(config)
+    return finish_row(make_row(record, "The row", layout), "The row", layout)
+
+
+def _layout(config: DataConfig) -> Layout:
+    return Layout(config.columns.prompt, config.columns.answer, config.templated)
+
+
+def _named_sets(sets: Mapping[str, Rows]) -> Rows:
+    described = repr([(name, rows.fingerprint) for name, rows in sets.items()])
+    sources = [Source(rows._parts, [], []) for rows in sets.values()]
+    return Rows(sources, hashlib.sha256(described.encode()).hexdigest(), list(sets))
+
+
+def _keep_first(source: Source, limit: int) -> None:
+    source.digests.append(b"%d" % limit)
+    for part in source.parts:
+        part.size = min(part.size, limit)
+        limit -= part.size
+
+
+def _load(source: Any, layout: Layout, limit: int | None = None) -> Rows:
     is_list = isinstance(source, list | tuple) and all(map(_is_source, source))
     listed = source if is_list else [source]
     try:
@@ -99,6 +133,9 @@ def _load(source: Any, layout: Layout) -> Rows:
         raise DataError(
             f"The data cannot be read, or copied to the temporary folder (TMPDIR): {error}."
         ) from error
+    if limit:
+        for one in sources:
+            _keep_first(one, limit)
     digests = b"".join(digest for one in sources for digest in one.digests)
     has_files = any(one.files for one in sources)
     is_one_digest = len(sources) == 1 and not has_files

@@ -84,7 +84,6 @@ def test_an_override_takes_the_type_of_its_field(key, text, expected):
         ("sampling.stop=[END]", "write it as JSON or TOML"),
         ("model=\udcff", "The value of model cannot be read"),
         ("out=", "out: '' is not a path"),
-        ("data.train=", "data.train: it must be a file"),
         ("policies.default.frozen=true", "a policy cannot be named 'default'"),
         ("agent_options.a=" + "[" * 5000, "nested deeper"),
         ("agent_options" + ".a" * 5000 + "=1", "nested deeper"),
@@ -96,8 +95,8 @@ def test_a_bad_override_is_explained(override, message):
         load_config(BASE, [override])
 
 
-def test_both_required_keys_are_asked_for():
-    with pytest.raises(ConfigError, match=r"model is not set.*data\.train is not set"):
+def test_the_required_key_is_asked_for():
+    with pytest.raises(ConfigError, match=r"model is not set"):
         load_config()
 
 

@@ -125,7 +125,7 @@ class Trainer:
             rates = [trainer.learning_rate(step) for step in range(1, 11)]
         """
         own, optim = self.config.all_policies()[self.policy].lr, self.config.optim
-        return (optim.lr if own is None else own) * min(1.0, step / max(optim.warmup_steps, 1))
+        return (optim.lr if own is None else own) * _rate_factor(step, self.config)
 
     def _split(self, rollouts: Sequence[Rollout]) -> list[list[Sample]]:
         """The samples of each optimizer step: whole groups, so that siblings stay together."""
@@ -200,6 +200,16 @@ class Trainer:
 
 def _column(sample: Sample, name: str) -> Floats:
     return np.array(sample.columns.get(name, [math.nan] * len(sample.logprobs)), np.float32)
+
+
+def _rate_factor(step: int, config: Config) -> float:
+    """The first step after the warm-up has the full rate, and the last one still learns."""
+    optim, warmup = config.optim, config.optim.warmup_steps
+    if step <= warmup or optim.schedule == "constant":
+        return min(1.0, step / max(warmup, 1))
+    done = min(1.0, (step - 1 - warmup) / max((optim.decay_steps or config.steps) - warmup, 1))
+    left = (1 + math.cos(math.pi * done)) / 2 if optim.schedule == "cosine" else 1 - done
+    return optim.min_lr_ratio + (1 - optim.min_lr_ratio) * left
 
 
 def _averages(results: Sequence[dict[str, float]]) -> dict[str, float]:
