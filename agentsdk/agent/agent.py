@@ -148,10 +148,9 @@ class Agent:
             raise TypeError(f"grade takes a Reply or text, not {reply!r:.80}. Is `await` missing?")
         if UNGRADED.get() and fields.get("answer") is None:
             return math.nan
-        response = reply if isinstance(reply, str) else reply.raw
         grader = self._scope.rollout.runner.grader
         reward, logged = await grader.grade(
-            response, {**self._scope.fields, **fields}, self._scope.rollout.calls
+            reply, {**self._scope.fields, **fields}, self._scope.rollout.calls
         )
         self._scope.rollout.log(logged)
         return reward

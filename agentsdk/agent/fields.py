@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ class _Parameters:
     named: frozenset[str]
     required: frozenset[str]
     takes_all: bool
+    annotations: dict[str, str]
 
 
 @functools.lru_cache(maxsize=256)
@@ -24,6 +26,7 @@ def _parameters(function: Callable[..., Any], leading: int) -> _Parameters:
         named=frozenset(p.name for p in named),
         required=frozenset(p.name for p in named if p.default is p.empty),
         takes_all=any(p.kind is p.VAR_KEYWORD for p in parameters),
+        annotations={p.name: str(p.annotation) for p in named},
     )
 
 
@@ -43,3 +46,11 @@ def missing_fields(
     function: Callable[..., Any], fields: Collection[str], *, leading: int
 ) -> list[str]:
     return sorted(_parameters(function, leading).required.difference(fields))
+
+
+def wants_reply(function: Callable[..., Any], fields: Collection[str], *, leading: int) -> bool:
+    """Whether its parameter `reply` is for the `Reply`. A column wins, unless it is typed so."""
+    annotation = _parameters(function, leading).annotations.get("reply")
+    if annotation is None:
+        return False
+    return "reply" not in fields or bool(re.search(r"\bReply\b", annotation))

@@ -8,7 +8,7 @@ from typing import Any
 import anyio
 
 from agentsdk.agent import verl
-from agentsdk.agent.fields import accepted_fields, missing_fields
+from agentsdk.agent.fields import accepted_fields, missing_fields, wants_reply
 from agentsdk.common.blame import Service
 from agentsdk.common.calls import Calls, queueing
 from agentsdk.common.log import warn_once
@@ -17,7 +17,8 @@ from agentsdk.common.registry import Registry
 from agentsdk.common.threads import in_thread
 from agentsdk.config import Config
 from agentsdk.errors import DataError
-from agentsdk.records import Rewards
+from agentsdk.policies.replies import read_reply
+from agentsdk.records import Reply, Rewards
 
 Reward = float | Mapping[str, float | None] | None
 Components = dict[str, float | None]
@@ -55,14 +56,17 @@ def find_reward(config: Config, data_source: object) -> Callable[..., Any]:
 
 
 def bind_reward(
-    config: Config, fields: Mapping[str, Any], response: str = ""
+    config: Config, fields: Mapping[str, Any], reply: Reply | str = ""
 ) -> "functools.partial[Any]":
-    """The call of the row's reward on this response."""
+    """The call of the row's reward on this reply."""
+    response = reply if isinstance(reply, str) else reply.raw
     reward, leading = find_reward(config, fields.get("data_source")), [response]
     if "answer" in fields:  # rewards written for verl know it by another name
         fields = {"ground_truth": fields["answer"], **fields}
     if verl.is_compute_score(reward) and verl.RESPONSE not in fields:
         fields, leading = verl.arguments(response, fields), []
+    if wants_reply(reward, fields, leading=len(leading)):
+        fields = {**fields, "reply": read_reply(reply) if isinstance(reply, str) else reply}
     if missing := missing_fields(reward, fields, leading=len(leading)):
         raise DataError(
             f"The reward {REWARDS.name_of(reward)} needs the field {missing[0]!r}, but the row "
@@ -77,8 +81,8 @@ class Grader:
         self._config = config
         self._threads = anyio.Semaphore(_GRADING_THREADS)
 
-    async def grade(self, response: str, fields: Mapping[str, Any], calls: Calls) -> Graded:
-        call = bind_reward(self._config, fields, response)
+    async def grade(self, reply: Reply | str, fields: Mapping[str, Any], calls: Calls) -> Graded:
+        call = bind_reward(self._config, fields, reply)
         service = Service("reward", REWARDS.name_of(call.func))
         seconds = self._config.rollout.grade_timeout
         return await calls.make(service, self._score, call, seconds=seconds)

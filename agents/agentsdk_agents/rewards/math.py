@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from decimal import Decimal
 
-from agentsdk import DataError
+from agentsdk import DataError, Reply
 from agentsdk_agents.rewards import answers, checker
 from agentsdk_agents.rewards.notation import bare, in_usual_spelling, read_number
 
@@ -22,18 +22,25 @@ _WITH_BASE = re.compile(r"(\d[\dA-F]*)(?:_(\d+))?")
 _TIME = re.compile(r"0?(\d\d?:[0-5]\d)(?: *([ap])\.?m\b)?", re.IGNORECASE)
 
 
-def math_reward(response: str, answer: Reference | Sequence[Reference]) -> float:
+def math_reward(
+    response: str, answer: Reference | Sequence[Reference], reply: Reply | None = None
+) -> float:
     """1.0 if the reply's final answer equals the reference, and otherwise 0.0.
 
     Args:
         response: What the model wrote. Its thinking is ignored.
         answer: A number, a formula, a word or a whole solution; or a list of those, any of
             which is right. One that cannot be read raises `DataError`.
+        reply: Given by `Agent.grade`. Only its `text` is graded, which leaves out tool calls and
+            thinking in any format.
 
     Example:
         assert math_reward("She makes $1,800.", "1800") == 1.0
     """
     references = _references(answer)
+    if reply:
+        closed = "</answer>" in reply.raw and "</answer>" not in reply.text  # as a stop string
+        response = reply.text + "</answer>" * (closed and "<answer>" in reply.text)
     # Thinking is no answer, nor is thinking that never ended.
     text = in_usual_spelling(response.rpartition("</think>")[2].partition("<think>")[0])
     return float(any(_matches(text, reference) for reference in references))

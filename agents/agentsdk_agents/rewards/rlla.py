@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from agentsdk import DataError
+from agentsdk import DataError, Reply
 
 _TAG = re.compile(r"(</?(?:think|tool_call|response)>)")
 _BEST = 3.0
@@ -17,21 +17,27 @@ class _Call(NamedTuple):
     parameters: dict[str, Any]
 
 
-def rlla_reward(response: str, ground_truth: str) -> dict[str, float]:
+def rlla_reward(response: str, ground_truth: str, reply: Reply | None = None) -> dict[str, float]:
     """ToolRL's rewards: `format_reward` is 0 or 1, and `accuracy_reward` lies between -3 and 3.
 
     Args:
         response: What the model wrote.
         ground_truth: The reference reply, with its thinking and tool calls.
+        reply: Given by `Agent.grade`, so that thinking counts as such where the template opened it.
 
     Example:
         assert rlla_reward(truth, truth)["format_reward"] == 1.0
     """
     if not isinstance(ground_truth, str):
         raise DataError(f"The rlla reward needs text as ground truth, not {ground_truth!r:.80}.")
+    calling = response.partition("</think>")[2] or response  # a call in thinking is a draft
+    if reply:
+        calling = response.rpartition("</think>")[2] if reply.tool_calls else ""
+        if reply.reasoning and "<think>" not in response:
+            response = f"<think>{response}"
     return {
         "format_reward": float(_has_form(response.strip(), ground_truth)),
-        "accuracy_reward": _accuracy(response, ground_truth),
+        "accuracy_reward": _accuracy(calling, ground_truth),
     }
 
 
@@ -52,8 +58,7 @@ def _accuracy(response: str, truth: str) -> float:
     expected = _calls(truth)
     if expected is None:
         raise DataError(f"The calls in the ground truth {truth[-200:]!r} cannot be read.")
-    # A call drafted while thinking is not a call.
-    given = _calls(response.partition("</think>")[2] or response)
+    given = _calls(response)
     if given is None:
         return -_BEST
     score = _jaccard((call.name for call in expected), (call.name for call in given))
