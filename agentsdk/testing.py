@@ -18,7 +18,7 @@ from agentsdk.agent.agent import Agent
 from agentsdk.common.threads import run_sync
 from agentsdk.config import Config
 from agentsdk.config.loading import load_config
-from agentsdk.data import load_rows
+from agentsdk.data import load_data
 from agentsdk.engines.base import Engine, Generation, Request, Weights
 from agentsdk.errors import RunError
 from agentsdk.records import Rollout
@@ -180,7 +180,7 @@ def run_group(
     named = {"agent": agent} if isinstance(agent, str) else {}
     defaults = {"model": "scripted", "context_length": 32_768, "data": {"train": [dict(row)]}}
     settings = _scripted(load_config(defaults | _beside_the_test(named | config)), engine._script)
-    rows = load_rows(settings.data.train)
+    rows = load_data(settings.data, settings.data.train)
     agent_class = None if isinstance(agent, str) else agent
     check_agents(settings, rows, agent_class)
 

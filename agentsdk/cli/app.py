@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from agentsdk.common.secrets import hide
 from agentsdk.errors import AgentSDKError, ConfigError
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ def main() -> None:
     except AgentSDKError as error:
         from agentsdk.cli.display import printable
 
-        sys.exit(f"error: {printable(str(error))}")
+        sys.exit(f"error: {printable(hide(str(error)))}")
 
 
 def _print_version(asked: bool) -> None:

@@ -23,7 +23,14 @@ _STEP_LINE = {
     "time/step": "{:.1f} s",
 }
 _TROUBLE = ("failed", "timeout", "empty", "truncated")
-_COMPARED = ("eval/reward", "eval/role/", "eval/log/", "eval/source/", "eval/pass@")
+_COMPARED = (
+    "eval/reward",
+    "eval/role/",
+    "eval/component/",
+    "eval/log/",
+    "eval/source/",
+    "eval/pass@",
+)
 
 
 def printable(text: str) -> str:
@@ -106,6 +113,8 @@ def before_and_after(lines: Sequence[Mapping[str, Any]]) -> None:
         return
     first, last = evaluations[0], evaluations[-1]
     names = [name for name in first if name in last and name.startswith(_COMPARED)]
+    if [name for name in names if "/component/" in name] == ["eval/component/reward"]:
+        names.remove("eval/component/reward")  # a lone number is eval/reward again
     width = max(map(len, names))
     print(f"\n{'':{width}}  {'before':<14}  after")
     for name in names:

@@ -9,6 +9,7 @@ from functools import partial
 from importlib import metadata
 
 from agentsdk.agent.grading import bind_reward
+from agentsdk.common.secrets import hide
 from agentsdk.common.threads import run_sync
 from agentsdk.config import Base, Config, PolicyConfig, Sampling
 from agentsdk.data import load_data
@@ -19,7 +20,8 @@ from agentsdk.models.devices import find_device
 from agentsdk.policies.api import ApiClient
 from agentsdk.policies.policy import context_length
 from agentsdk.policies.template import load_template
-from agentsdk.runner.runner import check_agents
+from agentsdk.runner.references import unreadable_answers
+from agentsdk.runner.roster import Roster
 
 _PACKAGES = (
     *("agentsdk", "torch", "transformers", "peft"),
@@ -75,11 +77,11 @@ def diagnose(config: Config | None = None) -> Iterator[Finding]:
 
 def _finding(name: str, check: Callable[[], str]) -> Finding:
     try:
-        return Finding(name, True, check())
+        return Finding(name, True, hide(check()))
     except AgentSDKError as error:
-        return Finding(name, False, str(error))
+        return Finding(name, False, hide(str(error)))
     except Exception as error:  # a broken installation or agent file is a finding too
-        return Finding(name, False, f"{type(error).__name__}: {error}")
+        return Finding(name, False, hide(f"{type(error).__name__}: {error}"))
 
 
 def _versions() -> str:
@@ -104,7 +106,9 @@ def _devices(name: str | None) -> str:
 
 def _data(config: Config, source: object) -> str:
     rows = load_data(config.data, source)
-    check_agents(config, rows)
+    (roster := Roster(config)).check(rows.fields_by_agent())
+    if report := unreadable_answers(config, rows, roster, limit=10_000):
+        raise DataError(report)
     fine = f"{len(rows)} rows, with the fields that their agents need"
     for place, row in enumerate(rows.take(range(min(len(rows), _ROWS_CHECKED)))):
         try:

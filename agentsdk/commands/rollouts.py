@@ -12,7 +12,7 @@ from agentsdk.common.log import logger, run_warnings
 from agentsdk.common.threads import run_sync
 from agentsdk.config import Config
 from agentsdk.config.loading import ConfigSource, load_config
-from agentsdk.data import Rows, draw_order, load_rows, shuffle_seed
+from agentsdk.data import Rows, draw_order, load_data, shuffle_seed
 from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine
 from agentsdk.records import Rollout
@@ -113,7 +113,7 @@ async def _run_once(
     from agentsdk.store import RunFolder
 
     key = "eval" if kind == "eval" and config.data.eval is not None else "train"
-    rows = load_rows(getattr(config.data, key))
+    rows = load_data(config.data, getattr(config.data, key))
     check_agents(config, rows, agent)
     config = config.model_copy(update={"out": _own_folder(config, kind)})
     fingerprints = {f"data.{key}": rows.fingerprint}
@@ -134,8 +134,11 @@ async def _run_once(
             )
         rollouts = [rollout for chunk in stored for rollout in chunk]
         check_roles(rollouts, config)
-        measure = evaluation_metrics if kind == "eval" else summarize
-        metrics = measure(rollouts, config.algorithm.reward_weights)
+        weights = config.algorithm.reward_weights
+        if kind == "eval":
+            metrics = evaluation_metrics(rollouts, weights, config.eval)
+        else:
+            metrics = summarize(rollouts, weights)
         if not folder.metrics():
             folder.write_metrics({"step": len(stored), **metrics})
         return Result(folder.path, metrics)

@@ -5,7 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from agentsdk.common.secrets import hide
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    record.msg, record.args = hide(record.getMessage()), None
+    return True
+
+
 logger = logging.getLogger("agentsdk")
+logger.addFilter(_hide_secrets)
 
 # The default serves calls outside any run.
 _warned: ContextVar[set[str]] = ContextVar("warned", default=set())  # noqa: B039

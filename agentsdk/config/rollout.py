@@ -66,6 +66,10 @@ class EvalConfig(Section):
     """Rollouts a row; pass@k is reported up to this k."""
     sampling: dict[str, Any] = {}
     """Keys of `sampling.*` that differ in an evaluation."""
+    success: str | None = Field(None, min_length=1)
+    """The reward component or `self.log` figure that decides a pass. By default, total reward."""
+    success_threshold: float = 1.0
+    """A rollout passes, for pass@k and `data.skip_solved`, if that value is at least this."""
 
     @field_validator("sampling")
     @classmethod

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, stdev
 
+from agentsdk.common.log import warn_once
+from agentsdk.config import EvalConfig
 from agentsdk.records import Rollout, total_reward
 from agentsdk.runner.health import total_calls
 
@@ -19,7 +21,9 @@ def summarize(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> Metr
     return metrics | _outcomes(rollouts, "rollout/") | _calls(rollouts, "")
 
 
-def evaluation_metrics(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> Metrics:
+def evaluation_metrics(
+    rollouts: Sequence[Rollout], weights: Mapping[str, float], config: EvalConfig
+) -> Metrics:
     """The `eval/*` metrics. Each row weighs the same, and the standard error is over rows."""
     totals = [total_reward(rollout.rewards, weights) for rollout in rollouts]
     # A crash must not score better than a wrong answer, also where rewards are negative.
@@ -35,7 +39,7 @@ def evaluation_metrics(rollouts: Sequence[Rollout], weights: Mapping[str, float]
     metrics = _means(("eval/reward", mean) for mean in means.values())
     if len(means) > 1:
         metrics["eval/stderr"] = stdev(means.values()) / math.sqrt(len(means))
-    metrics |= _means(pair for scores in by_row.values() for pair in _pass_at_k(scores))
+    metrics |= _means(_pass_at_k(rollouts, weights, config))
     metrics |= _means(
         (f"eval/source/{sources[row]}", m) for row, m in means.items() if sources[row]
     )
@@ -43,11 +47,37 @@ def evaluation_metrics(rollouts: Sequence[Rollout], weights: Mapping[str, float]
     return metrics | _outcomes(rollouts, "eval/") | _calls(rollouts, "eval/")
 
 
-def _pass_at_k(scores: list[float]) -> Iterable[tuple[str, float]]:
-    """The unbiased chance that one of k rollouts scores 1 or more, for k = 1, 2, 4, …, n."""
-    n, missed = len(scores), sum(score < 1 for score in scores)
-    for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
-        yield f"eval/pass@{k}", 1 - math.comb(missed, k) / math.comb(n, k)
+def passed(rollout: Rollout, weights: Mapping[str, float], config: EvalConfig) -> bool | None:
+    """Whether the rollout counts as a success; None where that is unknown, as after an outage."""
+    if rollout.status not in ("ok", "empty"):
+        return None if rollout.engine_failed else False
+    value = total_reward(rollout.rewards, weights)
+    if config.success:
+        known = _breakdown([rollout], weights, "", "log/")
+        value = known.get(f"component/{config.success}", known.get(f"log/{config.success}"))
+        if value is None and rollout.rewards:
+            names = sorted({*rollout.rewards, *rollout.logged})
+            warn_once(
+                f"eval.success is {config.success!r}, but a rollout has only {', '.join(names)}. "
+                "Such rollouts count neither as passed nor as failed."
+            )
+    if value is None:
+        return False if rollout.status == "empty" else None
+    return value >= config.success_threshold
+
+
+def _pass_at_k(
+    rollouts: Sequence[Rollout], weights: Mapping[str, float], config: EvalConfig
+) -> Iterable[tuple[str, float]]:
+    """For each row, the unbiased chance that one of k rollouts passes, for k = 1, 2, 4, …, n."""
+    by_row: dict[int, list[bool]] = defaultdict(list)
+    for rollout in rollouts:
+        if (verdict := passed(rollout, weights, config)) is not None:
+            by_row[rollout.row].append(verdict)
+    for verdicts in by_row.values():
+        n, missed = len(verdicts), verdicts.count(False)
+        for k in sorted({n, *(2**power for power in range(n.bit_length()))}):
+            yield f"eval/pass@{k}", 1 - math.comb(missed, k) / math.comb(n, k)
 
 
 def _breakdown(

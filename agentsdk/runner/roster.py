@@ -1,7 +1,7 @@
 """The agents of a run: finding them, their options, and what their rollouts share."""
 
 import inspect
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from agentsdk.agent.agent import AGENTS, Agent
 from agentsdk.agent.fields import missing_fields
 from agentsdk.agent.grading import REWARDS
+from agentsdk.common.secrets import HIDDEN, without_secrets
 from agentsdk.common.threads import gather
 from agentsdk.config import Config
 from agentsdk.errors import ConfigError, DataError, did_you_mean
@@ -18,6 +19,7 @@ from agentsdk.runner.lifespan import Lifespan
 class Roster:
     def __init__(self, config: Config, agent: type[Agent] | None = None) -> None:
         self._config = config
+        _check_secrets(config)
         # First of all: the default agent's file may register those that rows name.
         self._default = _checked(agent or AGENTS.resolve(config.agent))
         self._options: dict[type[Agent], BaseModel] = {}
@@ -72,6 +74,27 @@ def _lenient(options: type[BaseModel]) -> type[BaseModel]:
     """On the command line, `agent_options.name=7` cannot say that it means the text "7"."""
     settings = ConfigDict(coerce_numbers_to_str=True)
     return type(options.__name__, (options,), {"model_config": settings, "__module__": __name__})
+
+
+def _check_secrets(config: Config) -> None:
+    """Refuse a saved config's stand-ins, and let this process know the real secrets."""
+    settings = config.model_dump(exclude={"data"})
+    without_secrets(settings)
+    if missing := list(_keys_with_stand_ins(settings, "")):
+        raise ConfigError(
+            f"The run folder does not store secrets, so {', '.join(missing)} must be given again, "
+            f"as in {missing[0]}=..."
+        )
+
+
+def _keys_with_stand_ins(value: object, key: str) -> Iterator[str]:
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _keys_with_stand_ins(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list | tuple):
+        yield from [key] * any(any(_keys_with_stand_ins(item, key)) for item in value)
+    elif isinstance(value, str) and HIDDEN in value:
+        yield key
 
 
 def _checked(agent: Any) -> type[Agent]:

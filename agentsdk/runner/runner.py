@@ -17,6 +17,7 @@ from agentsdk.agent.chat import Chat, keep_unanswered
 from agentsdk.agent.fields import accepted_fields
 from agentsdk.agent.grading import Grader, Reward, as_components, present
 from agentsdk.agent.scope import Endpoint, LiveRollout, Scope
+from agentsdk.common.log import warn_once
 from agentsdk.common.seeds import derive_seed
 from agentsdk.common.threads import gather
 from agentsdk.config import DEFAULT_POLICY, Config, Sampling
@@ -24,6 +25,7 @@ from agentsdk.engines.base import Generator
 from agentsdk.policies.policy import ApiPolicy, Policy, context_length
 from agentsdk.policies.template import Template, load_template
 from agentsdk.records import Rewards, Rollout, Sample
+from agentsdk.runner.references import unreadable_answers
 from agentsdk.runner.roster import Roster
 
 if TYPE_CHECKING:
@@ -194,7 +196,9 @@ class Runner:
 
 def check_agents(config: Config, rows: "Rows", agent: type[Agent] | None = None) -> None:
     """Report unknown agents and rewards, bad options and missing fields, before a model loads."""
-    Roster(config, agent).check(rows.fields_by_agent())
+    (roster := Roster(config, agent)).check(rows.fields_by_agent())
+    if report := unreadable_answers(config, rows, roster, limit=1000):
+        warn_once(report)
 
 
 def _mean_over_chats(samples: Sequence[Sample]) -> Rewards:

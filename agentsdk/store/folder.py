@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
 from agentsdk.common.log import logger
+from agentsdk.common.secrets import hide
 from agentsdk.config import Config
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.records import Rollout
@@ -70,7 +72,7 @@ class RunFolder:
     ) -> None:
         from agentsdk.store.parquet import write_file
 
-        write_file(step_file(self._rollouts(evaluation), step), rollouts)
+        write_file(step_file(self._rollouts(evaluation), step), map(_without_secrets, rollouts))
 
     def stored_steps(self, evaluation: bool = False) -> list[int]:
         return list(step_files(self._rollouts(evaluation)))
@@ -157,3 +159,14 @@ class RunFolder:
         if whole_lines(self.path / METRICS):
             return self.path / METRICS
         return next((path for pattern in _RESULTS for path in self.path.glob(pattern)), None)
+
+
+def _without_secrets(rollout: Rollout) -> Rollout:
+    """The message of a failed request often quotes its URL or headers."""
+    return replace(
+        rollout,
+        error=rollout.error and hide(rollout.error),
+        warnings=list(map(hide, rollout.warnings)),
+        tool_errors={call: hide(error) for call, error in rollout.tool_errors.items()},
+        calls={k: replace(c, error=c.error and hide(c.error)) for k, c in rollout.calls.items()},
+    )

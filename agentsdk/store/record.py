@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pydantic_core import to_jsonable_python
 
 from agentsdk.common.log import logger
+from agentsdk.common.secrets import without_secrets
 from agentsdk.config import DEFAULT_POLICY, Config, DataConfig, PolicyConfig
 from agentsdk.config.policy import ModelKeys
 from agentsdk.config.section import Section
@@ -52,7 +53,11 @@ def read_record(folder: Path) -> dict[str, Any]:
         raise ConfigError(
             f"{folder} is not a run folder: it has no {RECORD}. Name the folder that `out` names."
         )
-    return read_versioned(folder / RECORD, "kind", "config", "resolved", "fingerprints", "started")
+    record = read_versioned(
+        folder / RECORD, "kind", "config", "resolved", "fingerprints", "started"
+    )
+    # Format 1 stored secrets.
+    return record | {key: without_secrets(record[key]) for key in ("config", "resolved")}
 
 
 def resolved_values(config: Config) -> dict[str, Any]:
@@ -158,4 +163,5 @@ def _without_rows(config: Config) -> Config:
 
 
 def _jsonable(value: Any) -> Any:
-    return to_jsonable_python(value, fallback=lambda item: f"<{type(item).__name__}>")
+    plain = to_jsonable_python(value, fallback=lambda item: f"<{type(item).__name__}>")
+    return without_secrets(plain)

@@ -1,6 +1,7 @@
 """Copies of the metrics for TensorBoard and Weights & Biases. A failure of one ends no run."""
 
 import secrets
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -43,15 +44,20 @@ class WeightsAndBiases:
         if not run_id.exists():
             run_id.parent.mkdir(parents=True, exist_ok=True)
             run_id.write_text(secrets.token_hex(8))
-        self._run = wandb.init(
-            project=config.track.wandb,
-            name=config.out.absolute().name,
-            id=run_id.read_text(),
-            resume="allow",
-            dir=config.out,
-            config=resolved_values(config),
-            settings=wandb.Settings(console="off", finish_timeout=_UPLOAD_SECONDS),
-        )
+        # It would upload the command line, where a key may be. The config has the same settings.
+        command, sys.argv = sys.argv, sys.argv[:1]
+        try:
+            self._run = wandb.init(
+                project=config.track.wandb,
+                name=config.out.absolute().name,
+                id=run_id.read_text(),
+                resume="allow",
+                dir=config.out,
+                config=resolved_values(config),
+                settings=wandb.Settings(console="off", finish_timeout=_UPLOAD_SECONDS),
+            )
+        finally:
+            sys.argv = command
         # Its own counter drops a step that comes twice, as one does after a resume.
         self._run.define_metric("*", step_metric="step")
 

@@ -11,6 +11,7 @@ from agentsdk.common.blame import Service
 from agentsdk.common.calls import Calls, TimeLimit, format_error
 from agentsdk.common.limits import TOOL_RESULT
 from agentsdk.common.numbers import finite_number
+from agentsdk.common.secrets import hide_known
 from agentsdk.common.threads import gather
 from agentsdk.config.tools import ToolsConfig
 from agentsdk.errors import AgentSDKError, describe_error, did_you_mean
@@ -33,6 +34,7 @@ class ToolCaller:
         results = await gather(*map(self._run, turn[:limit]))
         too_many = _failure(f"not run, since a turn may make at most {limit} calls.")
         results += [too_many] * (len(turn) - len(results))
+        results = [replace(r, text=hide_known(r.text)) if r.failed else r for r in results]
         results = [replace(r, text=_clipped(r.text, self.limits.max_result_chars)) for r in results]
         for call, result in zip(turn, results, strict=True):
             if result.failed:

@@ -16,6 +16,7 @@ from typing import Any
 
 from loky import BrokenProcessPool, ProcessPoolExecutor
 
+from agentsdk import queueing
 from agentsdk_agents.rewards.notation import decimals
 
 SECONDS = 5.0
@@ -36,7 +37,8 @@ def check(reference: str, given: str | None = None) -> bool:
     with _starting:
         workers = _workers(os.getpid())
     try:
-        return bool(workers.submit(_check, reference, given, SECONDS).result())
+        with queueing():  # a check has a limit of its own, and may wait behind slow ones
+            return bool(workers.submit(_check, reference, given, SECONDS).result())
     except BrokenProcessPool as error:  # the machinery's fault, so the rollout is not penalised
         _workers.cache_clear()
         raise ConnectionError("A process of the math checker was killed.") from error

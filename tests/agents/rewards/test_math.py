@@ -10,8 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from agentsdk import DataError, load_rows
+from agentsdk.testing import run_agent
 from agentsdk_agents.rewards import checker
 from agentsdk_agents.rewards.math import math_reward
+from tests.scripted import ROW
 
 ENDLESS = r"\boxed{9^{9^{9^{9}}}}"
 
@@ -175,6 +177,7 @@ def test_a_checker_needs_no_main_guard_and_dies_with_a_killed_run(tmp_path):
     script.write_text(r"""
 import os, signal
 from agentsdk_agents.rewards.math import math_reward
+from tests.scripted import ROW
 print(math_reward(r"\boxed{1 + 1}", "2"), flush=True)
 os.kill(os.getpid(), signal.SIGKILL)
 """)
@@ -189,6 +192,12 @@ def test_a_killed_checker_is_a_fault_of_the_machinery_and_is_replaced():
     with pytest.raises(ConnectionError, match="math checker was killed"):
         checker.check("2", ENDLESS)
     assert math_reward(r"\boxed{1 + 1}", "2") == 1
+
+
+def test_waiting_for_a_checker_is_not_on_the_rewards_clock(monkeypatch):
+    monkeypatch.setattr(checker, "SECONDS", 2.5)
+    rollout = run_agent("single_turn_agent", ROW, [ENDLESS], rollout={"grade_timeout": 2})
+    assert (rollout.status, rollout.rewards) == ("ok", {"reward": 0})
 
 
 def test_agrees_with_the_labels_of_gsm8k(shared):

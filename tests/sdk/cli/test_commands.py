@@ -202,3 +202,9 @@ def test_the_quickstart_evaluates_on_sums_that_it_never_trains_on():
 
     assert len(pairs("eval.jsonl")) == 96
     assert not pairs("eval.jsonl") & pairs("train.jsonl")
+
+
+def test_the_closing_table_shows_the_components(capsys):
+    lines = [{"eval/reward": value - 0.02, "eval/component/accuracy": value} for value in (0.5, 1)]
+    display.before_and_after(lines)
+    assert re.search(r"eval/component/accuracy +0\.500 +1\.000", capsys.readouterr().out)

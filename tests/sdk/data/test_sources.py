@@ -9,6 +9,8 @@ import pytest
 from agentsdk import DataError, load_config, load_rows
 from agentsdk.common.log import run_warnings
 from agentsdk.data import conversation, load_data, tool_schemas
+from agentsdk.testing import ByteTokenizer, run_agent
+from tests.scripted import agent_of
 
 
 @pytest.fixture(autouse=True)
@@ -158,3 +160,17 @@ def test_a_prompt_that_needs_its_images_is_refused():
     with pytest.raises(DataError, match=r"row 0: the prompt has <image>.*'images'"):
         load_rows([{"prompt": "<image>Find x.", "images": [{"bytes": b"PNG"}]}])
     assert len(load_rows([{"prompt": "What is an <image> tag?", "images": []}])) == 1
+
+
+def test_the_model_continues_a_templated_prompt_as_it_is():
+    text = "<|im_start|>user\n2+2?<|im_end|>\n<|im_start|>assistant\n<think>"
+    row = load([{"prompt": text, "answer": "4"}], templated=True)[0]
+
+    @agent_of
+    async def agent(self, params, *, raw_prompt):
+        return float("4" in (await self.chat("assistant", raw_prompt).reply(params)).text)
+
+    for reply, reward in [("Perhaps 4", 0), ("Easy.</think>4", 1)]:
+        rollout = run_agent(agent, row, [reply])
+        assert rollout.samples[0].token_ids == ByteTokenizer().encode(f"{text}{reply}<|im_end|>")
+        assert rollout.rewards == {"reward": reward}

@@ -1,6 +1,7 @@
 import pytest
 
 from agentsdk import Rollout, Sample
+from agentsdk.config import EvalConfig
 from agentsdk.runner.metrics import evaluation_metrics, summarize
 
 
@@ -16,7 +17,7 @@ def outcome(row, reward=None, status="ok", chats=(), **more):
 def test_reward_standard_error_pass_at_k_and_sources():
     rollouts = [outcome(0, r, data_source="a") for r in (1, 0, 0, 0)]
     rollouts += [outcome(1, r, data_source="b") for r in (1, 1, 1, 0)]
-    metrics = evaluation_metrics(rollouts, {})
+    metrics = evaluation_metrics(rollouts, {}, EvalConfig())
 
     expected = {"reward": 0.5, "stderr": 0.25, "source/a": 0.25, "source/b": 0.75}
     expected |= {"pass@1": 0.5, "pass@2": (0.5 + 1) / 2, "pass@4": 1.0}
@@ -26,14 +27,16 @@ def test_reward_standard_error_pass_at_k_and_sources():
 def test_an_agents_failure_counts_against_the_score_and_an_engines_does_not():
     rollouts = [outcome(0, 1), outcome(1, status="timeout"), outcome(2, status="empty")]
     rollouts += [outcome(3, status="failed", engine_failed=True), outcome(4)]
-    metrics = evaluation_metrics(rollouts, {})
+    metrics = evaluation_metrics(rollouts, {}, EvalConfig())
     assert metrics["eval/reward"] == pytest.approx(1 / 3)
     assert [metrics[f"eval/{k}"] for k in ("failed", "timeout", "empty", "unscored")] == [1] * 4
 
 
 @pytest.mark.parametrize("failure_reward", [None, 0])
 def test_a_crash_never_scores_above_a_wrong_answer(failure_reward):
-    metrics = evaluation_metrics([outcome(0, -3), outcome(1, failure_reward, "failed")], {})
+    metrics = evaluation_metrics(
+        [outcome(0, -3), outcome(1, failure_reward, "failed")], {}, EvalConfig()
+    )
     assert metrics["eval/reward"] == -3
 
 
@@ -44,3 +47,23 @@ def test_a_roles_reward_counts_each_rollout_once():
 
 def test_with_no_reward_there_is_no_mean():
     assert "reward/mean" not in summarize([outcome(0, status="failed")], {})
+
+
+@pytest.mark.parametrize(
+    ("rewards", "config", "passes"),
+    [
+        ({"accuracy": 1, "length": -0.02}, {}, 0),
+        ({"accuracy": 1, "length": -0.02}, {"success": "accuracy"}, 1),
+        ({"accuracy": 1, "length": -0.02}, {"success_threshold": 0.9}, 1),
+        ({"accuracy": 0, "format": 1}, {"success": "accuracy"}, 0),
+        ({"accuracy": 0}, {"success": "solved"}, 1),
+    ],
+)
+def test_success_names_what_passing_means(rewards, config, passes):
+    rollout = Rollout("", "", 0, 0, "ok", rewards=rewards, logged={"solved": 1})
+    assert evaluation_metrics([rollout], {}, EvalConfig(**config))["eval/pass@1"] == passes
+
+
+def test_a_misspelt_success_gives_a_warning_and_no_figure(caplog):
+    assert "eval/pass@1" not in evaluation_metrics([outcome(0, 1)], {}, EvalConfig(success="rewrd"))
+    assert "eval.success is 'rewrd', but a rollout has only reward" in caplog.text

@@ -8,9 +8,12 @@ from agentsdk.config import Config
 from agentsdk.store import trackers
 from agentsdk.store.trackers import open_trackers
 
+KEY = "k3y-of-the-search-service"
+
 
 def config(out, **track):
-    return Config(model="tiny", data={"train": "rows.jsonl"}, out=out, track=track)
+    keys = {"data": {"train": "rows.jsonl"}, "agent_options": {"api_key": KEY}}
+    return Config(model="tiny", out=out, track=track, **keys)
 
 
 def test_tensorboard_reads_back_what_was_logged(out):
@@ -39,11 +42,12 @@ def wandb_history(path):
 
 
 @pytest.mark.slow
-def test_wandb_gets_a_resumed_run_under_one_id(out, tmp_path, monkeypatch, caplog):
+def test_wandb_gets_a_resumed_run_under_one_id_and_no_secret(out, tmp_path, monkeypatch, caplog):
     import wandb
 
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setattr(sys, "argv", ["agentsdk", "train", f"agent_options.api_key={KEY}"])
     try:
         for steps in ([1, 2], [2, 3]):
             with open_trackers(config(out, wandb="demo")) as log:
@@ -55,6 +59,8 @@ def test_wandb_gets_a_resumed_run_under_one_id(out, tmp_path, monkeypatch, caplo
     finally:
         wandb.teardown()
     assert "failed" not in caplog.text
+    stored = b"".join(file.read_bytes() for file in out.rglob("*") if file.is_file())
+    assert b"api_key" in stored and KEY.encode() not in stored
 
 
 def test_a_missing_library_ends_no_run(out, monkeypatch, caplog):

@@ -25,7 +25,7 @@ from pydantic import JsonValue
 from agentsdk.common.log import logger
 from agentsdk.common.threads import in_model_thread, in_thread
 from agentsdk.config import Config
-from agentsdk.data import Rows, load_rows
+from agentsdk.data import Rows, load_data
 from agentsdk.errors import AgentSDKError, RunError
 from agentsdk.records import Rollout
 from agentsdk.runner.health import Health, check_roles
@@ -105,7 +105,7 @@ class Run:
                 kept, replaced = await self._schedule.groups(self.step + 1)
                 rollouts = _flat(kept)
             else:
-                rollouts, replaced = await self._sample_given(load_rows(rows)), []
+                rollouts, replaced = await self._sample_given(load_data(self.config.data, rows)), []
         self._health.review(rollouts + _flat(replaced))
         check_roles(rollouts + _flat(replaced), self.config)
         self._sampled.seconds += time.perf_counter() - began
@@ -217,6 +217,8 @@ class Run:
         line |= await in_thread(self._assess, trained, rollouts)
         if self.config.rollout.refills:
             line["rollout/groups_replaced"] = len(sampled.replaced)
+        if self.config.data.skip_solved:
+            line["data/solved"] = len(self._schedule.solved)
         async with models.engines_asleep():
             await self._train(trained, rollouts, line)
         with _timed(line, "time/publish"):
@@ -269,7 +271,7 @@ class Run:
         self._health.review(rollouts)
         with anyio.CancelScope(shield=True):
             await in_thread(self._parts.folder.write_rollouts, self.step, rollouts, True)
-        return evaluation_metrics(rollouts, self.config.algorithm.reward_weights)
+        return evaluation_metrics(rollouts, self.config.algorithm.reward_weights, self.config.eval)
 
 
 def _flat(groups: list[list[Rollout]]) -> list[Rollout]:

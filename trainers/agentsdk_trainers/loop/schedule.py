@@ -5,32 +5,38 @@ ahead as lets every group meet that date, so none is ever dropped for its age, h
 With a staleness of 0 nothing runs ahead, and training is synchronous.
 """
 
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
 from agentsdk.config import Config
 from agentsdk.data import Order, Rows
 from agentsdk.runner.window import Flight, Group, Window, read_draws
 from agentsdk_trainers.algorithms.advantages import has_signal
+from agentsdk_trainers.loop.solved import Solved
 
 
 class Position(TypedDict):
-    """Every draw below `drawn` has been trained, but for those in `untrained`."""
+    """Every draw below `drawn` has been trained or left out, but for those in `untrained`."""
 
     drawn: int
     untrained: list[int]
+    streaks: NotRequired[dict[str, int]]
 
 
 class Schedule:
     def __init__(self, config: Config, rows: Rows, window: Window, position: Position) -> None:
         self._config, self._rows, self._window = config, rows, window
         self._order = Order(config, rows.source_sizes)
+        self.solved = Solved(config, len(rows), position.get("streaks", {}))
         self._drawn = position["drawn"]
         self._unstarted = list(position["untrained"])
         self._flights: dict[int, Flight] = {}  # by draw, oldest first
 
     @property
     def position(self) -> Position:
-        return {"drawn": self._drawn, "untrained": sorted([*self._flights, *self._unstarted])}
+        position = Position(drawn=self._drawn, untrained=sorted([*self._flights, *self._unstarted]))
+        if self.solved.streaks:
+            position["streaks"] = dict(self.solved.streaks)
+        return position
 
     async def groups(self, step: int) -> tuple[list[Group], list[Group]]:
         """The groups that `step` trains on, and those that were replaced for want of signal."""
@@ -59,6 +65,7 @@ class Schedule:
         for group in groups:
             for outcome in group:
                 outcome.step = step
+        self.solved.note(groups)
         return groups
 
     def _choose(self, wanted: int, step: int) -> list[int] | None:
@@ -83,5 +90,7 @@ class Schedule:
     def _next_draw(self) -> int:
         if self._unstarted:
             return self._unstarted.pop(0)
+        while self.solved.streaks and self._order.place(self._drawn)[1] in self.solved:
+            self._drawn += 1
         self._drawn += 1
         return self._drawn - 1

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+from pydantic import BaseModel
+
+import agentsdk
+from agentsdk import Agent, ConfigError
+from agentsdk.common.secrets import HIDDEN, hide, without_secrets
+from agentsdk.store.record import read_record
+from agentsdk.testing import ScriptedEngine
+
+KEY = "9f3aB7c1d5e8f2a4b6c0d9e7"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"api_key": KEY},
+        {"search": {"serper_key": KEY}},
+        {"token": KEY},
+        {"env": {"BRAVE_KEY": KEY}},
+        {"headers": {"Authorization": f"Bearer {KEY}"}},
+        {"headers": {"X-Api-Key": KEY}},
+        {"mcp": f"https://tools.test/mcp?lang=en&tavilyApiKey={KEY}&n=3"},
+        {"mcp": [f"https://tools.test/api/mcp/s/{KEY}/mcp"]},
+        {"database": f"postgres://kim:{KEY}@db.test/rows"},
+        {"mcp": f"npx server --token {KEY} --port 80"},
+        {"command": f"env HF_TOKEN={KEY} vllm"},
+        {"args": ["--seed", "1", "--api-key", KEY, "--dtype", "half"]},
+        {"args": [f"--hf-token={KEY}"]},
+    ],
+)
+def test_only_the_secret_is_replaced(settings):
+    expected = json.dumps(settings).replace(KEY, HIDDEN)
+    expected = expected.replace(f"Bearer {HIDDEN}", HIDDEN).replace(f"kim:{HIDDEN}", HIDDEN)
+    assert json.dumps(cleaned := without_secrets(settings)) == expected
+    assert without_secrets(cleaned) == cleaned
+
+
+def test_harmless_settings_stay():
+    settings = {
+        "answer_key": "solution",
+        "eos_token": "<|im_end|>",
+        "max_tokens": 512,
+        "key_env": "OPENAI_API_KEY",
+        "secret": "42",
+        "model": "/hub/snapshots/12fd25f77366fa6b3b4b768ec3050bf629380bac",
+        "args": ["--max-num-batched-tokens", "81920000", "--tokenizer", "org/Name-1.5B"],
+        "prompt": "See https://docs.test/a?page=12345678 and ssh://git@code.test/repo.",
+    }
+    assert without_secrets(settings) == settings
+
+
+def test_a_key_from_the_environment_is_hidden_in_messages(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "from-the-environment")
+    assert hide("401 for from-the-environment.") == f"401 for {HIDDEN}."
+
+
+class Searcher(Agent):
+    """Its key turns up in a tool's error, and in the traceback of one rollout."""
+
+    class Options(BaseModel):
+        api_key: str
+        mcp: str
+
+    async def run(self, sampling_params, *, raw_prompt, question):
+        def search() -> str:
+            """Searches."""
+            raise PermissionError(f"{self.options.api_key} is refused by {self.options.mcp}")
+
+        await self.chat("assistant", raw_prompt, tools=[search]).reply_with_tools(sampling_params)
+        if question == "0":
+            raise ValueError(f"Bad key {self.options.api_key}")
+        return 1.0
+
+
+def test_a_run_stores_and_logs_no_secret_and_resumes(tiny_model, tmp_path, monkeypatch, caplog):
+    model, out = tiny_model(), tmp_path / "run"
+    call = '<tool_call>{"name": "search", "arguments": {}}</tool_call>'
+
+    def open_engine(*_):
+        from transformers import AutoTokenizer
+
+        return ScriptedEngine([call, "done"], AutoTokenizer.from_pretrained(model))
+
+    def run(key):
+        config = {
+            "model": str(model),
+            "out": str(out),
+            "context_length": 4000,
+            "data": {"train": [{"question": str(row)} for row in range(3)]},
+            "rollout": {"n": 1},
+            "agent_options": {"api_key": f"a{key}", "mcp": f"http://127.0.0.1/mcp?key=b{key}"},
+            "engine": {"args": ["--hf-token", f"c{key}"]},
+        }
+        return agentsdk.rollout(config, agent=Searcher).metrics
+
+    monkeypatch.setattr("agentsdk.commands.rollouts.open_engine", open_engine)
+    metrics = run(KEY)
+    rollouts = repr(list(agentsdk.read_rollouts(out)))
+    assert f"Bad key {HIDDEN}" in caplog.text and f"Bad key {HIDDEN}" in rollouts
+    assert f"Error: PermissionError: {HIDDEN} is refused by" in rollouts
+    assert KEY not in rollouts + caplog.text + (out / "config.json").read_text()
+    assert run("N3w-key-0123456789") == metrics
+
+    (tmp_path / "rows.csv").write_text("question\n1")
+    again = [f"data.train={tmp_path}/rows.csv", "agent_options.api_key=again"]
+    with pytest.raises(ConfigError, match=r"engine\.args, agent_options\.mcp must be given again"):
+        agentsdk.rollout(agentsdk.load_config(out, again), agent=Searcher)
+
+    # The first format stored secrets. The viewer reads the record in this way, as a resume does.
+    (out / "config.json").write_text((out / "config.json").read_text().replace(HIDDEN, KEY))
+    assert KEY not in json.dumps(read_record(out))
+    assert run(KEY) == metrics
