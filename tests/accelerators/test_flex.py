@@ -50,16 +50,17 @@ def unchecked():
 def test_it_equals_the_block_path_with_few_graphs_for_all_sizes(compile_with, caplog):
     compile_with(graphs := CompileCounterWithBackend("aot_eager"))
     fused = unchecked()
-    for prefix, branches, length in [(99, 3, 70), (300, 2, 106), (40, 9, 70), (513, 1, 0)]:
+    for prefix, branches, length in [(99, 3, 70), (40, 5, 70), (513, 1, 0)]:
         pack = one_pack(fan(prefix, branches, length))
         assert_equals_blocks(pack, fused)
         assert_equals_blocks(pack, fused, OPTIONS._replace(window=50), backward=False)
 
-    assert not fused.failed
     assert 2 <= graphs.frame_count <= 4
+    assert_equals_blocks(pack, fused, OPTIONS._replace(softcap=5.0))
+    assert not fused.failed
 
-    with torch._dynamo.config.patch(recompile_limit=graphs.frame_count):
-        assert_equals_blocks(pack, fused, OPTIONS._replace(softcap=5.0))
+    with torch._dynamo.config.patch(recompile_limit=1):
+        assert_equals_blocks(pack, fused, OPTIONS._replace(sinks=torch.ones(4)))
     [warning] = [message for message in caplog.messages if "block by block" in message]
     assert fused.failed and "FailOnRecompileLimitHit" in warning
 

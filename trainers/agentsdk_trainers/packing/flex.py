@@ -34,7 +34,7 @@ class FlexAttention:
             query.to(value.dtype),
             key.to(value.dtype),
             value,
-            score_mod=_capping(options.softcap) if options.softcap else None,
+            score_mod=_capping(options.softcap, query.device) if options.softcap else None,
             block_mask=self._mask(options.window),
             scale=options.scale,
             enable_gqa=True,
@@ -85,7 +85,9 @@ def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @functools.cache
-def _capping(cap: float) -> Callable[..., Tensor]:
+def _capping(softcap: float, device: torch.device) -> Callable[..., Tensor]:
+    cap = torch.tensor(softcap, device=device)  # a float here cannot be traced with dynamic shapes
+
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return cap * (score / cap).tanh()
 
