@@ -23,6 +23,7 @@ T = TypeVar("T")
 
 # A rollout's deadline is a service's fault where that service wasted this share of it.
 _WASTED_SHARE = 0.1
+_LIMITS = {"tool": "tools.timeout", "reward": "rollout.grade_timeout", "api": "api.timeout"}
 
 
 class TimeLimit(TimeoutError):
@@ -164,8 +165,7 @@ class _Call(Generic[T]):
 
     def _time_out(self) -> Exception:
         kind, name = self.service.kind, self.service.name
-        key = "tools.timeout" if kind == "tool" else "rollout.grade_timeout"
-        message = f"The {kind} {name!r} gave no answer within {key}, {self.seconds:g} s."
+        message = f"The {kind} {name!r} gave no answer within {_LIMITS[kind]}, {self.seconds:g} s."
         # One more try only: each costs the whole time limit, and the input may be the cause.
         error = TimeLimit(message) if self.service.local else Stalled(message, not self.timed_out)
         self.timed_out = True

@@ -1,9 +1,9 @@
 """The engine: requests go to a pool of vLLM servers, and weights reach them between requests."""
 
-import asyncio
 import math
 import os
 import resource
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
@@ -13,17 +13,19 @@ from typing import Self
 
 import anyio
 
-from agentsdk.common.log import logger, warn_once
+from agentsdk.common.log import warn_once
 from agentsdk.common.threads import in_thread
 from agentsdk.config import Base, Config, Sampling
 from agentsdk.engines.base import Engine, Generation, Request, Scorer, Weights
 from agentsdk.engines.vllm import probes
 from agentsdk.engines.vllm.launch import Launcher, launch_here
-from agentsdk.engines.vllm.pool import Member, Pool
+from agentsdk.engines.vllm.member import Flight, Member
+from agentsdk.engines.vllm.pool import Pool
 from agentsdk.engines.vllm.requirements import check_context, check_trainable
 from agentsdk.engines.vllm.server import ModelCard, ServerError
 from agentsdk.engines.vllm.updates import Updates
-from agentsdk.errors import EngineError, RunError
+from agentsdk.engines.vllm.watch import Watch
+from agentsdk.errors import EngineError, Stalled
 from agentsdk.models.pretrained import load_architecture, load_tokenizer
 
 _OPEN_FILES = 1 << 16
@@ -40,6 +42,7 @@ class VllmEngine(Engine):
 
     _pool: Pool
     _updates: Updates
+    _watch: Watch
     _vocabulary: int
 
     def __init__(self, config: Config, base: Base, *, launcher: Launcher | None = None) -> None:
@@ -48,7 +51,6 @@ class VllmEngine(Engine):
         self._engine, self._model = base.engine, base.model
         self._launcher = launcher or partial(launch_here, config, base)
         self._modes: dict[str, probes.LogprobsMode] = {}
-        self._sleeping: set[Member] = set()
         self._stack = AsyncExitStack()
 
     async def __aenter__(self) -> Self:
@@ -56,14 +58,16 @@ class VllmEngine(Engine):
         async with AsyncExitStack() as stack:
             started = [] if self._engine.url else stack.enter_context(self._launcher())
             members = [Member(url) for url in self._engine.url]
-            members += [Member(process.url, process) for process in started]
-            self._pool = Pool(members, self._refresh)
+            members += [Member(p.url, p, f"{self._base.name}-{i}") for i, p in enumerate(started)]
+            stall = _default_stall(self._config.rollout.timeout)
+            self._pool = Pool(members, stall)
             self._updates = Updates(self._config, self._base, self._pool)
+            start_seconds = self._engine.start_timeout
+            self._watch = Watch(self._pool, self._updates, self._refresh, start_seconds)
             stack.push_async_callback(self._close)
             architecture = await in_thread(load_architecture, self._base.first)
             self._vocabulary = architecture.get_text_config().vocab_size
-            await self._wait_for_start()
-            await self._pool.start()
+            await self._watch.start()
             self._stack = stack.pop_all()
         return self
 
@@ -72,16 +76,20 @@ class VllmEngine(Engine):
 
     async def generate(self, request: Request) -> Generation:
         """One try, unless it was our own weight update that left it with nothing."""
+        group = request.group_id or request.rollout_id
         while True:
-            member = await self._pool.choose(request.group_id or request.rollout_id)
+            member = await self._pool.choose(group)
             updates_before = self._updates.count
             try:
                 generation = await self._complete(request, member)
-            except ServerError:
-                if self._pool.is_open and self._updates.count == updates_before:
-                    member.suspect()
-                    raise
-                continue
+            except EngineError as error:
+                undisturbed = self._pool.is_open and self._updates.count == updates_before
+                if isinstance(error, ServerError) and not undisturbed:
+                    continue
+                if error.retryable:
+                    self._pool.move(group, member)
+                error.server = member.name
+                raise
             # A reply that outlasts an update may have been sampled before it or after it.
             known_version = self._updates.count == updates_before
             if known_version and (generation.token_ids or self._pool.is_open):
@@ -112,26 +120,30 @@ class VllmEngine(Engine):
         if self._engine.url or not self._engine.share_devices:
             yield
             return
-        async with self._pool.closed():
-            self._sleeping.update(self._pool.answering)
+        async with self._pool.closed(lends_devices=True):
+            for member in self._pool.answering:
+                member.asleep = True
             await self._pool.each(lambda member: member.post("/sleep?level=1"))
             yield
             await self._pool.each(self._wake)
 
     async def _wake(self, member: Member) -> None:
-        if member in self._sleeping:
+        if member.asleep:
             await member.post("/wake_up")
-            self._sleeping.remove(member)
+            member.asleep = False
 
     async def _complete(self, request: Request, member: Member) -> Generation:
         sampling = _fitted(request, member)
         model, version = self._served_as(request.policy, member)
-        member.in_flight += 1
-        try:
+        identity, sent = member.identity, time.monotonic()
+        with member.flying(Flight(self._pool.clock(), sampling.max_tokens)):
             reply = await member.complete(model, request.token_ids, sampling, request.seed, version)
-        finally:
-            member.in_flight -= 1
-        return self._checked(reply, sampling, member)
+            # A server that restarted answers as before, but from the weights that it started with.
+            if self._updates.replace_base and not (
+                await self._updates.holds(member, sent) and member.identity == identity
+            ):
+                raise ServerError(f"{member.url} has restarted, and lost its weights.")
+            return replace(self._checked(reply, sampling, member), server=member.name)
 
     def _served_as(self, policy: str, member: Member) -> tuple[str, int]:
         """The model to ask for, and its version. An adapter starts as the bare base."""
@@ -155,40 +167,35 @@ class VllmEngine(Engine):
         return generation
 
     async def _refresh(self, member: Member) -> None:
-        if member.up and await self._updates.still_held(member):
-            return
-        member.up = False
         await self._wake(member)  # it may have been left out while it slept
         await member.identify()
         check_context(self._base, member)
         member.answers, member.problem = True, "it waits for the next broadcast of the weights."
         if await self._updates.catch_up(member):
-            self._modes[member.url] = await probes.measure_mode(member)
+            self._modes[member.url] = await self._measure_mode(member)
             member.up = True
             if not _may_serve(member.card, self._model):
                 warn_once(f"{member.url} serves {member.card.id}. Is that {self._model}?")
 
-    async def _wait_for_start(self) -> None:
-        deadline = anyio.current_time() + self._engine.start_timeout
-        for member in self._pool.members:
-            if (process := member.process) is not None:
-                logger.info(f"Waiting for vLLM at {member.url}.")
-                while not await self._pool.alive(member):
-                    if not process.running():
-                        raise RunError(f"vLLM exited while it started. {process.log_tail()}")
-                    if anyio.current_time() > deadline:
-                        raise RunError(f"vLLM is past engine.start_timeout. {process.log_tail()}")
-                    await asyncio.sleep(0.3)
+    async def _measure_mode(self, member: Member) -> probes.LogprobsMode:
+        """The other servers wait for this, so only a lone one may take its time."""
+        with anyio.move_on_after(self._pool.stall_seconds if self._pool.members[1:] else None):
+            return await probes.measure_mode(member)
+        raise Stalled("it has sampled nothing within engine.stall_timeout.")
 
     async def _close(self) -> None:
         with anyio.CancelScope(shield=True):
-            await self._pool.stop_watching()
+            await self._watch.stop()
             for member in self._pool.members:
                 # An adapter that stays behind is harmless: no other run asks for its name.
                 with anyio.move_on_after(_FAREWELL_SECONDS), suppress(EngineError):
                     await self._updates.unload_adapters(member)
                 await member.disconnect()
             self._updates.close()
+
+
+def _default_stall(rollout_timeout: float) -> float:
+    return min(max(rollout_timeout / 10, 2.0), 120.0)
 
 
 def _may_serve(card: ModelCard, model: str) -> bool:

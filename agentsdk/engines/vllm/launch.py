@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import takewhile
@@ -35,6 +36,8 @@ class StartedServer(Protocol):
     def log_tail(self) -> str: ...
 
     def running(self) -> bool: ...
+
+    def restart(self) -> None: ...
 
 
 Launcher = Callable[[], AbstractContextManager[Sequence[StartedServer]]]
@@ -66,13 +69,27 @@ class ServerProcess:
         with listen(host) as reserved:
             port = reserved.getsockname()[1]
         self.url = f"http://{host}:{port}"
-        command = serve_command(config, base, device)
+        self._command = [*serve_command(config, base, device), "--host", host, "--port", str(port)]
+        self._environment = {**serve_environment(device, os.environ), **(environment or {})}
         self._log = config.out / "vllm" / f"{base.name}-{index}.log"
         self._log.parent.mkdir(parents=True, exist_ok=True)
-        with self._log.open("wb") as log:
+        self._log.write_bytes(b"")
+        self._lock = threading.Lock()  # a restart runs in a thread, and the run may end meanwhile
+        self._stopped = False
+        self._start()
+
+    def restart(self) -> None:
+        """On the same port and devices. The log goes on, and so keeps the cause."""
+        with self._lock:
+            if not self._stopped:
+                self._end()
+                self._start()
+
+    def _start(self) -> None:
+        with self._log.open("ab") as log:
             self._process = subprocess.Popen(
-                [*command, "--host", host, "--port", str(port)],
-                env={**serve_environment(device, os.environ), **(environment or {})},
+                self._command,
+                env=self._environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -99,6 +116,11 @@ class ServerProcess:
             return f"The end of {self._log}:\n{log.read().decode(errors='replace')}"
 
     def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            self._end()
+
+    def _end(self) -> None:
         try:
             if self.running():
                 os.killpg(self._process.pid, signal.SIGTERM)

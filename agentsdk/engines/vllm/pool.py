@@ -1,57 +1,33 @@
-"""Chooses a server for each request, and leaves out those that are dead or out of date."""
+"""Chooses a server for each request, and closes to requests while the weights change."""
 
 import asyncio
+import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from agentsdk.common.log import logger
-from agentsdk.engines.vllm.launch import StartedServer
-from agentsdk.engines.vllm.server import Server
-from agentsdk.errors import AgentSDKError, EngineError, RunError
+from agentsdk.engines.vllm.member import Member
+from agentsdk.errors import EngineError, RunError, Stalled
 
-_CHECK_SECONDS = 5.0
-_RECHECK_SECONDS = 0.5
 _WAIT_FOR_A_SERVER_SECONDS = 3.0
+_POLL_SECONDS = 0.1
 _REMEMBERED_GROUPS = 1 << 16
 
 
-class Member(Server):
-    """A server with what the pool knows of it."""
-
-    def __init__(self, url: str, process: StartedServer | None = None) -> None:
-        super().__init__(url)
-        self.process = process
-        self.in_flight = 0
-        self.answers = False
-        self.up = False
-        """It answers, and holds the current weights."""
-        self.problem = "it has not been asked yet"
-        self.trusted = asyncio.Event()
-        """Clear from a failed call until the server has been checked."""
-        self.trusted.set()
-        self.check_now = asyncio.Event()
-
-    def suspect(self) -> None:
-        self.trusted.clear()
-        self.check_now.set()
-
-
 class Pool:
-    """`refresh(member)` sets `up` where the member holds the current weights, or can get them."""
-
-    def __init__(
-        self, members: Sequence[Member], refresh: Callable[[Member], Awaitable[None]]
-    ) -> None:
-        self.members = members
-        self._refresh = refresh
+    def __init__(self, members: Sequence[Member], stall_seconds: float) -> None:
+        self.members, self.stall_seconds = members, stall_seconds
+        self.lock = asyncio.Lock()
+        """Held while any server's weights or memory change."""
+        self.open = asyncio.Event()
+        self.open.set()
+        self.closings = 0
+        self.fatal: str | None = None
+        self.waiting = 0
+        """Requests that found no server up."""
         self._homes: OrderedDict[str, Member] = OrderedDict()
-        self._lock = asyncio.Lock()
-        self._open = asyncio.Event()
-        self._open.set()
-        self._any_up = asyncio.Event()
-        self._fatal: str | None = None
-        self._watchers: list[asyncio.Task[None]] = []
+        self._closed_at, self._seconds_closed = 0.0, 0.0
 
     @property
     def up(self) -> list[Member]:
@@ -63,120 +39,92 @@ class Pool:
 
     @property
     def is_open(self) -> bool:
-        return self._open.is_set()
+        return self.open.is_set()
+
+    def clock(self) -> float:
+        """Seconds on a clock that stands still while the pool is closed."""
+        return (time.monotonic() if self.is_open else self._closed_at) - self._seconds_closed
 
     def problems(self) -> str:
         return " ".join(f"{m.url}: {m.problem}" for m in self.members if not m.up)
 
-    async def start(self) -> None:
-        await _together([self._check(member) for member in self.members])
-        if not self.up:
-            raise RunError(f"No vLLM server can be used. {self.problems()}")
-        if len(self.up) < len(self.members):
-            logger.warning(f"Going on without some vLLM servers. {self.problems()}")
-        self._watchers = [asyncio.create_task(self._watch(member)) for member in self.members]
-
-    async def stop_watching(self) -> None:
-        for watcher in self._watchers:
-            watcher.cancel()
-        await asyncio.gather(*self._watchers, return_exceptions=True)
-
     async def choose(self, group: str) -> Member:
         """The group's server, or else the least loaded. Waits while the pool is closed."""
         while True:
-            if self._fatal:
-                raise RunError(self._fatal)
+            if self.fatal:
+                raise RunError(self.fatal)
             if not self.is_open:
-                await self._open.wait()
-            elif (member := self._home(group)) is None:
-                await self._wait_for_a_server()
-            elif not member.trusted.is_set():
-                await member.trusted.wait()
-            else:
+                await self.open.wait()
+            elif member := self._home(group):
                 return member
+            else:
+                await self._wait_for_a_server()
+
+    def move(self, group: str, failed: Member) -> None:
+        """After a failed call, its group goes on elsewhere."""
+        failed.suspect()
+        if self._homes.get(group) is failed and (others := [m for m in self.up if m is not failed]):
+            self._homes[group] = min(others, key=_load)
 
     @asynccontextmanager
-    async def closed(self) -> AsyncIterator[None]:
+    async def closed(self, *, lends_devices: bool = False) -> AsyncIterator[None]:
         """No request starts and no server comes back. After a failure none ever does."""
-        async with self._lock:
-            if self._fatal:
-                raise RunError(self._fatal)
-            self._open.clear()
-            try:
-                yield
-            except BaseException as error:
-                self._fatal = f"vLLM was left in an unknown state. {error}"
-                raise
-            finally:
-                self._open.set()
+        await self.lock.acquire()
+        while any(m.restarting for m in self.members) and (lends_devices or not self.answering):
+            self.lock.release()
+            await asyncio.sleep(_POLL_SECONDS)
+            await self.lock.acquire()
+        self.open.clear()
+        self.closings, self._closed_at = self.closings + 1, time.monotonic()
+        try:
+            if self.fatal:
+                raise RunError(self.fatal)
+            yield
+        except BaseException as error:
+            self.fatal = self.fatal or f"vLLM was left in an unknown state. {error}"
+            raise
+        finally:
+            self._seconds_closed += time.monotonic() - self._closed_at
+            self.open.set()
+            self.lock.release()
 
-    async def each(self, action: Callable[[Member], Awaitable[object]]) -> None:
-        """Act on every server that answers. One that dies is left; any other failure is fatal."""
+    async def each(
+        self, action: Callable[[Member], Awaitable[object]], *, leave_the_sick: bool = False
+    ) -> None:
+        """Act on every server that answers. One that dies is left; any other failure is fatal.
+
+        With `leave_the_sick`, one that fails or stalls is left too, unless it is the only one.
+        """
+        lenient = leave_the_sick and len(self.answering) > 1
 
         async def attempt(member: Member) -> None:
             try:
-                await action(member)
+                await asyncio.wait_for(action(member), self.stall_seconds if lenient else None)
+            except TimeoutError:
+                await self.leave(member, Stalled("it gave no answer within engine.stall_timeout."))
             except EngineError as error:
-                if await self.alive(member):
+                if lenient:
+                    await self.leave(member, error)
+                elif await self.alive(member):
                     raise RunError(str(error)) from error
 
-        await _together([attempt(member) for member in self.answering])
-        if not self.answering:
+        await together([attempt(member) for member in self.answering])
+        if not any(member.answers or member.can_restart for member in self.members):
             raise RunError(f"No vLLM server is left. {self.problems()}")
 
     async def alive(self, member: Member) -> bool:
         try:
             await member.ping()
         except EngineError as error:
-            await self._leave(member, error)
+            await self.leave(member, error)
             return False
         return True
 
-    def _home(self, group: str) -> Member | None:
-        home = self._homes.get(group)
-        if home is not None and home.up:
-            self._homes.move_to_end(group)
-            return home
-        home = min(self.up, key=lambda member: member.in_flight, default=None)
-        if home is not None and group:
-            self._homes[group] = home
-            if len(self._homes) > _REMEMBERED_GROUPS:
-                self._homes.popitem(last=False)
-        return home
-
-    async def _wait_for_a_server(self) -> None:
-        self._any_up.clear()
-        if not await _set_within(self._any_up, _WAIT_FOR_A_SERVER_SECONDS):
-            raise EngineError(f"No vLLM server is up. {self.problems()}")
-
-    async def _watch(self, member: Member) -> None:
-        while not self._fatal:
-            await _set_within(member.check_now, _CHECK_SECONDS if member.up else _RECHECK_SECONDS)
-            member.check_now.clear()
-            try:
-                await self._check(member)
-            except Exception as error:  # nobody awaits this task, so the next request raises it
-                self._fatal = str(error) if isinstance(error, AgentSDKError) else repr(error)
-            member.trusted.set()
-        for other in self.members:
-            other.trusted.set()
-
-    async def _check(self, member: Member) -> None:
-        if not await self.alive(member):
-            if all(m.process and not m.answers and not m.process.running() for m in self.members):
-                raise RunError(f"Every vLLM server has exited. {self.problems()}")
-            return
-        async with self._lock:
-            try:
-                await self._refresh(member)
-            except EngineError as error:
-                await self._leave(member, error)
-        if member.up:
-            self._any_up.set()
-
-    async def _leave(self, member: Member, error: EngineError) -> None:
+    async def leave(self, member: Member, error: EngineError) -> None:
         was_up, member.up, member.answers = member.up, False, False
         member.problem = str(error)
+        for flight in member.flights if isinstance(error, Stalled) else ():
+            flight.scope.cancel()
         await member.disconnect()
         if member.process and not member.process.running():
             member.problem = f"it has exited. {member.process.log_tail()}"
@@ -184,15 +132,45 @@ class Pool:
             member.check_now.set()
             logger.warning(f"Leaving out the vLLM server {member.url}: {member.problem}")
 
+    def _home(self, group: str) -> Member | None:
+        home = self._homes.get(group)
+        if home is not None and home.up:
+            self._homes.move_to_end(group)
+            return home
+        home = min(self.up, key=_load, default=None)
+        if home is not None and group:
+            self._homes[group] = home
+            if len(self._homes) > _REMEMBERED_GROUPS:
+                self._homes.popitem(last=False)
+        return home
 
-async def _set_within(event: asyncio.Event, seconds: float) -> bool:
+    async def _wait_for_a_server(self) -> None:
+        """Briefly, unless one of our own is on its way back."""
+        deadline = self.clock() + _WAIT_FOR_A_SERVER_SECONDS
+        self.waiting += 1
+        try:
+            while not (self.up or self.fatal):
+                if any(m.restarting or (m.can_restart and not m.answers) for m in self.members):
+                    deadline = self.clock() + _WAIT_FOR_A_SERVER_SECONDS
+                if self.clock() > deadline:
+                    raise EngineError(f"No vLLM server is up. {self.problems()}")
+                await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            self.waiting -= 1
+
+
+def _load(member: Member) -> int:
+    """Failed calls count, or a server that fails fast would look idle and draw every new group."""
+    return len(member.flights) + len(member.failures)
+
+
+async def set_within(event: asyncio.Event, seconds: float) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(seconds):
-            return await event.wait()
-    return False
+            await event.wait()
 
 
-async def _together(calls: Sequence[Awaitable[None]]) -> None:
+async def together(calls: Sequence[Awaitable[None]]) -> None:
     """Let all end, then raise the first failure as it is, not in a group."""
     for result in await asyncio.gather(*calls, return_exceptions=True):
         if isinstance(result, BaseException):

@@ -24,6 +24,7 @@ _QUESTION_SECONDS = 30
 _WORK_SECONDS = 900
 _KEEP_ALIVE_SECONDS = 3  # vLLM closes an idle connection after 5
 _RETRYABLE = (404, 408, 409, 429)  # 404: a server that restarted has lost its adapters
+_TOKEN_COUNTERS = (b"vllm:generation_tokens_total", b"vllm:prompt_tokens_total")
 _NEUTRAL_FIELDS = {
     "n": 1,
     "min_p": 0.0,
@@ -76,6 +77,7 @@ class Server:
         """Empty where the server lacks the worker extension."""
         self.identity = 0
         """Changes whenever this may be another process at the same address."""
+        self.paused = False
         self._session: aiohttp.ClientSession | None = None
 
     async def complete(
@@ -120,7 +122,17 @@ class Server:
 
     async def pause(self) -> None:
         """Requests in flight end with their tokens so far, and cached prefixes are dropped."""
+        self.paused = True
         await self.post("/pause?mode=abort&clear_cache=true")
+
+    async def resume(self) -> None:
+        await self.post("/resume")
+        self.paused = False
+
+    async def tokens_generated(self, seconds: float) -> tuple[bytes, ...]:
+        """vLLM's own counters, which move while no reply is finished yet."""
+        lines = (await self._fetch("GET", "/metrics", None, seconds)).splitlines()
+        return tuple(line for line in lines if line.startswith(_TOKEN_COUNTERS))
 
     async def post(self, path: str, payload: dict[str, Any] | None = None, tries: int = 3) -> None:
         data = orjson.dumps(payload or {})

@@ -1,6 +1,7 @@
 """Weight updates as transactions, and which weights each server must hold."""
 
 import shutil
+import time
 import uuid
 from collections import Counter
 from collections.abc import Mapping
@@ -12,7 +13,8 @@ from agentsdk.common.log import logger
 from agentsdk.common.threads import in_thread
 from agentsdk.config import Base, Config
 from agentsdk.engines.base import Weights
-from agentsdk.engines.vllm.pool import Member, Pool
+from agentsdk.engines.vllm.member import Member
+from agentsdk.engines.vllm.pool import Pool
 from agentsdk.engines.vllm.server import Server
 from agentsdk.errors import EngineError, RunError
 
@@ -46,15 +48,23 @@ class Updates:
         self._folder = (config.out / "vllm" / f"{base.name}-weights").resolve()
         self._broadcaster: Broadcaster | None = None
         self._dtype = ""
+        self._synchronous = not config.rollout.max_staleness
+        self._last_given: dict[str, Weights] = {}
+
+    @property
+    def replace_base(self) -> bool:
+        """An adapter is asked for by name, so a server that has lost one says so itself."""
+        return any(not update.adapter for update in self.current.values())
 
     async def publish(self, policy: str, weights: Weights, version: int) -> None:
         """Pause, load, check, publish, resume. A folder is written before the pause."""
         label = f"{self._run}-{self.count}-{policy}-{version}"
         adapter = self._base[policy].lora is not None
+        self._last_given[policy] = weights
         by_folder = adapter or self._base.engine.weight_transfer == "folder"
         written = await self._write(policy, label, weights) if by_folder else None
         async with self._pool.closed():
-            await self._pool.each(self._pause)
+            await self._pool.each(self._pause, leave_the_sick=True)
             sent = written or await self._broadcast(label, weights)
             update = Update(label, version, adapter, sent)
             await self._pool.each(lambda member: _install(member, update))
@@ -62,11 +72,36 @@ class Updates:
             if previous and adapter:
                 await self._pool.each(lambda member: _unload(member, previous))
             self.count += 1
-            await self._pool.each(lambda member: member.post("/resume"))
+            await self._pool.each(Member.resume)
         if previous and previous.sent.files:
             await in_thread(shutil.rmtree, self._folder / previous.label)
 
-    async def still_held(self, server: Server) -> bool:
+    async def resend(self) -> None:
+        """For weights that are in no folder. A synchronous trainer has them while calls wait."""
+        for policy, update in list(self.current.items()):
+            if self._synchronous and not update.sent.files:
+                await self.publish(policy, self._last_given[policy], update.version)
+
+    async def holds(self, member: Member, since: float) -> bool:
+        """Whether a check that began after `since` found the current weights. Callers share it."""
+        if member.confirmed >= since:
+            return True
+        async with member.confirming:
+            was_open, closings = self._pool.is_open, self._pool.closings
+            try:
+                return member.confirmed >= since or await self._still_held(member)
+            except RunError:
+                if was_open and self._pool.closings == closings:
+                    raise
+                return False  # the other label is that of our own update
+
+    async def _still_held(self, member: Member) -> bool:
+        began = time.monotonic()
+        if held := await self._has_current_labels(member):
+            member.confirmed = max(member.confirmed, began)
+        return held
+
+    async def _has_current_labels(self, server: Server) -> bool:
         """Whether a server that held the current weights has neither restarted nor been taken."""
         if not server.workers:
             return True
@@ -106,7 +141,7 @@ class Updates:
             await server.rpc("agentsdk_restore", None, label=self._run)
         for update in updates:
             await _install(server, update)
-        await server.post("/resume")  # a run that failed may have left it paused
+        await server.resume()  # a run that failed may have left it paused
         return True
 
     def close(self) -> None:
@@ -120,7 +155,7 @@ class Updates:
                 await _unload(server, update)
 
     async def _pause(self, member: Member) -> None:
-        if member.up and not await self.still_held(member):
+        if member.up and not await self._still_held(member):
             await member.identify()  # it restarted unseen, and this update mends that
         await member.pause()
 
@@ -137,6 +172,8 @@ class Updates:
     async def _broadcast(self, label: str, weights: Weights) -> "Sent":
         from agentsdk.engines.vllm.broadcast import Broadcaster
 
+        if not self._pool.answering:
+            raise RunError(f"No vLLM server is left. {self._pool.problems()}")
         self._broadcaster = self._broadcaster or Broadcaster(self._pool, self._device)
         return await self._broadcaster.send(label, weights)
 

@@ -44,6 +44,10 @@ class RemoteServer:
         except RayActorError:
             return False
 
+    def restart(self) -> None:
+        with suppress(RayActorError):  # `running` and `log_tail` report it
+            ray.get(self._host.call.remote("restart"))
+
     def log_tail(self) -> str:
         try:
             return str(ray.get(self._host.call.remote("log_tail")))

@@ -8,7 +8,7 @@ from tests.sdk.engines.vllm.fake import config_for
 @pytest.fixture(autouse=True)
 def _isolated(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    monkeypatch.setattr("agentsdk.engines.vllm.pool._RECHECK_SECONDS", 0.02)
+    monkeypatch.setattr("agentsdk.engines.vllm.watch._RECHECK_SECONDS", 0.02)
     monkeypatch.setattr("agentsdk.common.retries.FIRST_BACKOFF_SECONDS", 0.01)
 
 

@@ -112,7 +112,7 @@ class Started:
     """A launcher, and the one server that it starts."""
 
     def __init__(self, server):
-        self.url, self.alive = server.url, True
+        self.url, self.alive, self.restarts = server.url, True, 0
 
     def __enter__(self):
         return [self]
@@ -122,6 +122,9 @@ class Started:
 
     def running(self):
         return self.alive
+
+    def restart(self):
+        self.restarts += 1
 
     def log_tail(self):
         return "the last words"
@@ -147,7 +150,7 @@ async def test_a_server_that_was_left_out_asleep_is_woken_when_it_comes_back(con
         started = nullcontext([Started(server) for server in servers])
         async with VllmEngine(config, config.bases()[0], launcher=lambda: started) as engine:
             async with engine.asleep():
-                await engine._pool._leave(engine._pool.members[0], EngineError("too slow"))
+                await engine._pool.leave(engine._pool.members[0], EngineError("too slow"))
             await until(lambda: len(engine._pool.up) == 2)
     assert [server.calls.count("/wake_up") for server in servers] == [1, 1]
 
@@ -160,8 +163,10 @@ async def test_the_run_stops_with_the_log_when_its_last_server_exits(configure):
             started.alive = False
             await server.kill()
             await asyncio.gather(sample(engine), return_exceptions=True)
-            with pytest.raises(RunError, match=r"has exited.*the last words"):
+            await until(lambda: not engine._pool.up)
+            with pytest.raises(RunError, match=r"after restarts.*exited.*the last words"):
                 await sample(engine)
+    assert started.restarts == 3
 
 
 def test_the_flags_follow_the_config(configure):

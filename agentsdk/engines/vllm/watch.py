@@ -1,0 +1,183 @@
+"""Judges each server by whether it samples, brings it back, and starts it again if it is ours.
+
+A reply may take minutes, so silence proves nothing. A probe for one token does: a server that
+neither answers it nor makes other tokens has stalled, and its speed shows which calls are overdue.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from agentsdk.common.log import logger
+from agentsdk.common.threads import in_thread
+from agentsdk.config import Sampling
+from agentsdk.engines.vllm.member import Member
+from agentsdk.engines.vllm.pool import Pool, set_within, together
+from agentsdk.engines.vllm.server import retrying
+from agentsdk.engines.vllm.updates import Updates
+from agentsdk.errors import AgentSDKError, EngineError, RunError, Stalled
+
+_CHECK_SECONDS = 5.0
+_RECHECK_SECONDS = 0.5
+_PROBE = [17, 93, 41]
+_OVERDUE = 4  # times as long as all of a request's tokens should take
+_FAILURES_IN_A_ROW = 8
+
+
+class Watch:
+    """`refresh(member)` sets `up` where the member can get the current weights."""
+
+    def __init__(
+        self,
+        pool: Pool,
+        updates: Updates,
+        refresh: Callable[[Member], Awaitable[None]],
+        start_seconds: float,
+    ) -> None:
+        self._pool, self._updates, self._refresh = pool, updates, refresh
+        self._start_seconds = start_seconds
+        self._interval = min(_CHECK_SECONDS, pool.stall_seconds / 4)
+        self._barred_until: dict[Member, float] = {}
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        pool, deadline = self._pool, time.monotonic() + self._start_seconds
+        for member in pool.members:
+            if member.process and (problem := await self._wait_for_start(member, deadline)):
+                raise RunError(problem)
+        await together([self._bring_up(member) for member in pool.members])
+        if not pool.up:
+            raise RunError(f"No vLLM server can be used. {pool.problems()}")
+        if len(pool.up) < len(pool.members):
+            logger.warning(f"Going on without some vLLM servers. {pool.problems()}")
+        self._tasks = [asyncio.create_task(self._watch(member)) for member in pool.members]
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _watch(self, member: Member) -> None:
+        pool = self._pool
+        while not pool.fatal:
+            await set_within(member.check_now, self._interval if member.up else _RECHECK_SECONDS)
+            await pool.open.wait()
+            member.check_now.clear()
+            try:
+                await (self._check(member) if member.up else self._recover(member))
+            except Exception as error:  # nobody awaits this task, so the next request raises it
+                pool.fatal = str(error) if isinstance(error, AgentSDKError) else repr(error)
+
+    async def _check(self, member: Member) -> None:
+        pool, closings = self._pool, self._pool.closings
+        try:
+            await self._patiently(member, self._examine(member))
+        except EngineError as error:
+            # A server may refuse calls while it is paused for an update.
+            if isinstance(error, Stalled) or pool.closings == closings:
+                await pool.leave(member, error)
+
+    async def _examine(self, member: Member) -> None:
+        await member.ping()
+        if not await self._updates.holds(member, time.monotonic()):
+            raise EngineError("it has restarted, and lost its weights.")
+        failures, now = member.failures, self._pool.clock()
+        lasting = failures and time.monotonic() - failures[0] > self._interval
+        if lasting and len(failures) >= _FAILURES_IN_A_ROW and len(self._pool.up) > 1:
+            self._barred_until[member] = now + self._pool.stall_seconds
+            raise EngineError(f"its last {len(failures)} calls failed.")
+        if failures or any(now - flight.began > self._interval for flight in member.flights):
+            await retrying(self._probe, member, retries=3)
+
+    async def _probe(self, member: Member) -> None:
+        pool, earlier, began = self._pool, list(member.flights), time.monotonic()
+        await pool.open.wait()
+        await member.complete(member.card.id, _PROBE, Sampling(max_tokens=1), seed=0)
+        step_seconds, now = time.monotonic() - began, pool.clock()
+        for flight in earlier:
+            flight.steps += (now - (flight.overtaken or now)) / step_seconds
+            flight.overtaken = now
+            overdue = flight.steps > _OVERDUE * flight.max_tokens
+            if overdue and now - flight.began > pool.stall_seconds:
+                flight.scope.cancel()
+
+    async def _patiently(self, member: Member, work: Coroutine[Any, Any, None]) -> None:
+        """Give up on `work` after `engine.stall_timeout`. That is no fault of a busy server."""
+        pool, task = self._pool, asyncio.create_task(work)
+        deadline, replies, tokens = pool.clock() + pool.stall_seconds, member.replies, set()
+        try:
+            while not (await asyncio.wait([task], timeout=self._interval))[0]:
+                with suppress(EngineError):
+                    tokens.add(await member.tokens_generated(self._interval))
+                if pool.clock() > deadline and not task.done():
+                    if member.replies > replies or len(tokens) > 1:
+                        return
+                    raise Stalled(
+                        f"it has sampled nothing within engine.stall_timeout, "
+                        f"{pool.stall_seconds:g} s."
+                    )
+            await task
+        finally:
+            task.cancel()
+
+    async def _recover(self, member: Member) -> None:
+        pool = self._pool
+        if pool.up and pool.clock() < self._barred_until.get(member, 0):
+            return
+        await self._bring_up(member)
+        if not member.answers and member.can_restart:
+            await self._restart(member)
+        if member.answers and pool.waiting and not pool.up:
+            await self._updates.resend()
+        if all(
+            m.process and not (m.answers or m.can_restart or m.restarting) for m in pool.members
+        ):
+            raise RunError(f"Every vLLM server has failed, also after restarts. {pool.problems()}")
+
+    async def _bring_up(self, member: Member) -> None:
+        pool = self._pool
+        try:
+            if not member.answers:  # outside the lock, for which updates wait
+                await self._patiently(member, self._shows_life(member))
+            async with pool.lock:
+                await self._refresh(member)
+        except EngineError as error:
+            await pool.leave(member, error)
+        member.failures.clear()
+
+    async def _shows_life(self, member: Member) -> None:
+        await member.ping()
+        if member.identity and not member.asleep:
+            if member.paused:
+                await member.resume()
+            await retrying(self._probe, member, retries=3)
+
+    async def _restart(self, member: Member) -> None:
+        assert member.process is not None
+        logger.warning(f"Starting the vLLM server {member.url} again: {member.problem}")
+        try:
+            async with self._pool.lock:  # not while the trainer has the devices
+                member.restarting, member.asleep, member.paused = True, False, False
+                member.restarts.append(time.monotonic())
+                await in_thread(member.process.restart)
+            deadline = time.monotonic() + self._start_seconds
+            if problem := await self._wait_for_start(member, deadline):
+                member.problem = problem
+            else:
+                await self._bring_up(member)
+        finally:
+            member.restarting = False
+
+    async def _wait_for_start(self, member: Member, deadline: float) -> str | None:
+        """What went wrong, if anything."""
+        assert member.process is not None
+        logger.info(f"Waiting for vLLM at {member.url}.")
+        while not await self._pool.alive(member):
+            if not member.process.running():
+                return f"vLLM exited while it started. {member.process.log_tail()}"
+            if time.monotonic() > deadline:
+                return f"vLLM is past engine.start_timeout. {member.process.log_tail()}"
+            await asyncio.sleep(0.3)
+        return None
