@@ -46,6 +46,8 @@ class EngineError(AgentSDKError):
 
     server = ""
     """Which of an engine's servers failed, where it has several."""
+    retry_after: float | None = None
+    """Seconds that the service asked us to wait before the next try."""
 
     def __init__(self, message: str, retryable: bool = True) -> None:
         super().__init__(message)

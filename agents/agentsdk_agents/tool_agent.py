@@ -9,6 +9,11 @@ from pydantic import BaseModel, Field, field_validator
 from agentsdk import Agent, Message, Reward, Tool, mcp_tools, open_tools, register
 
 
+class McpServer(BaseModel, extra="forbid"):
+    url: str
+    headers: dict[str, str] = {}  # ${NAME} stands for an environment variable
+
+
 @register("tool_agent")
 class ToolAgent(Agent):
     """Replies and runs tools by turns. Its last reply is graded.
@@ -20,7 +25,7 @@ class ToolAgent(Agent):
 
     class Options(BaseModel):
         tools: list[str] = []  # functions or classes, as file.py:Name or module:Name
-        mcp_servers: list[str] = []  # URLs, or commands that speak over stdio
+        mcp_servers: list[str | McpServer] = []  # URLs, or commands that speak over stdio
         max_turns: int = Field(8, ge=1)
 
         @field_validator("tools")
@@ -34,8 +39,13 @@ class ToolAgent(Agent):
     @asynccontextmanager
     async def lifespan(cls, options: Options) -> AsyncIterator[list[Tool]]:
         async with AsyncExitStack() as stack:
-            servers = [await stack.enter_async_context(mcp_tools(s)) for s in options.mcp_servers]
-            yield [tool for tools in servers for tool in tools]
+            tools = []
+            for server in options.mcp_servers:
+                url, headers = (
+                    (server, {}) if isinstance(server, str) else (server.url, server.headers)
+                )
+                tools += await stack.enter_async_context(mcp_tools(url, headers=headers))
+            yield tools
 
     async def run(
         self,

@@ -1,23 +1,36 @@
 """The tools of an MCP server."""
 
+import base64
 import functools
-import math
+import json
+import os
+import re
 import shlex
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-import anyio
-
-from agentsdk.config.engine import is_loopback
-from agentsdk.errors import EngineError, describe_error
+from agentsdk.common.retries import with_retries
+from agentsdk.errors import ConfigError
 from agentsdk.tools.tool import Tool, ToolResult
+
+if TYPE_CHECKING:
+    from mcp.types import ContentBlock
+
+    from agentsdk.tools.mcp_session import McpServer
+
+_START_RETRIES = 4
+_TEXT_TYPE = re.compile(r"text/.*|.*[/+](json|xml|yaml)")
 
 
 @asynccontextmanager
 async def mcp_tools(
-    server: str | Sequence[str], env: Mapping[str, str] | None = None, start_timeout: float = 120.0
+    server: str | Sequence[str],
+    env: Mapping[str, str] | None = None,
+    start_timeout: float = 120.0,
+    *,
+    headers: Mapping[str, str] | None = None,
 ) -> AsyncIterator[list[Tool]]:
     """Connect to an MCP server, and give its tools.
 
@@ -27,89 +40,77 @@ async def mcp_tools(
         server: A URL, or a command that speaks over stdio.
         env: Environment variables for a started server, which sees only a few basic ones besides.
         start_timeout: Seconds to wait for the list of tools.
+        headers: HTTP headers for a URL. `${NAME}` stands for that environment variable.
 
     Example:
-        async with mcp_tools("python server.py") as tools:
+        async with mcp_tools(url, headers={"Authorization": "Bearer ${WIKI_TOKEN}"}) as tools:
             chat = self.chat("assistant", raw_prompt, tools=tools)
     """
-    import mcp
+    from agentsdk.tools.mcp_session import McpServer
+    from agentsdk.tools.mcp_transport import over_http, over_stdio
 
-    # The client's task groups outlive the start, so the deadline encloses them and is then lifted.
-    with anyio.move_on_after(start_timeout) as start:
-        async with AsyncExitStack() as stack:
-            try:
-                client = await stack.enter_async_context(mcp.Client(_transport(server, env)))
-                tools = [tool async for tool in _listed(client)]
-            except Exception as error:
-                reason = describe_error(error)
-            else:
-                start.deadline = math.inf
-                yield tools
-                return
-    if start.cancelled_caught:
-        reason = f"it gave no answer within {start_timeout:g} seconds"
-    raise EngineError(f"The MCP server {_label(server)} cannot be used: {reason}.", retryable=False)
-
-
-@asynccontextmanager
-async def _transport(
-    server: str | Sequence[str], env: Mapping[str, str] | None
-) -> AsyncIterator[Any]:
-    import httpx2
-    import mcp
-    from mcp.client.streamable_http import streamable_http_client
-
-    if not (isinstance(server, str) and _is_url(server)):
-        command, *args = shlex.split(server) if isinstance(server, str) else server
-        process = mcp.StdioServerParameters(command=command, args=args, env=dict(env or {}))
-        async with mcp.stdio_client(process) as streams:
-            yield streams
-        return
-    http = httpx2.AsyncClient(
-        trust_env=not is_loopback(server),
-        timeout=httpx2.Timeout(None, connect=30),  # a call's deadline is `tools.timeout`
-        limits=httpx2.Limits(max_connections=None),
-    )
-    # Kept open, or one failed request would close the client that all rollouts share.
-    transport = streamable_http_client(server, http_client=http, keep_open_on_network_error=True)
-    async with http, transport as streams:
-        yield streams
-
-
-async def _listed(client: Any) -> AsyncIterator[Tool]:
-    cursor = None
-    while True:
-        page = await client.list_tools(cursor=cursor)
-        for tool in page.tools:
-            call = functools.partial(_call, client, tool.name)
-            yield Tool(tool.name, tool.description or "", tool.input_schema, call)
-        if not (cursor := page.next_cursor):
-            return
-
-
-async def _call(client: Any, name: str, arguments: dict[str, Any]) -> ToolResult:
-    import mcp
-
+    if isinstance(server, str) and server.startswith(("http://", "https://")):
+        sent = {name: _with_variables(name, value) for name, value in (headers or {}).items()}
+        url = urlsplit(server)  # the label lacks its user and its query, where a key may be
+        label = f"at {url.netloc.rpartition('@')[2]}{url.path}"
+        opened = McpServer(functools.partial(over_http, server, sent), label, start_timeout)
+    elif headers:
+        raise ConfigError("Headers are for an MCP server at a URL. Give a command its keys in env.")
+    else:
+        label = f"`{server if isinstance(server, str) else shlex.join(server)}`"
+        opened = McpServer(functools.partial(over_stdio, server, env or {}), label, start_timeout)
     try:
-        result = await client.call_tool(name, arguments)
-    except mcp.MCPError as error:
-        if error.code == mcp.types.INVALID_PARAMS:
-            raise
-        # Told to the policy, a dead server or a gateway's 502 would be scored as its mistake.
-        raise EngineError(f"The MCP server of {name!r} failed: {error}", retryable=False) from error
-    # A part holds text, or a resource that does, or else what a language model cannot read.
-    parts = [getattr(getattr(p, "resource", p), "text", f"[{p.type}]") for p in result.content]
-    content = "\n".join(parts) if parts else result.structured_content or ""
-    return ToolResult(content, failed=bool(result.is_error))
+        yield [
+            Tool(
+                tool.name,
+                tool.description or "",
+                tool.input_schema,
+                functools.partial(_call, opened, tool.name),
+                remote=True,
+            )
+            for tool in await with_retries(opened.tools, retries=_START_RETRIES)
+        ]
+    finally:
+        await opened.close()
 
 
-def _is_url(server: str) -> bool:
-    return server.startswith(("http://", "https://"))
+def _with_variables(header: str, value: str) -> str:
+    def look_up(match: re.Match[str]) -> str:
+        if not (found := os.environ.get(match[1], "").strip()):
+            raise ConfigError(f"The MCP header {header} needs {match[1]}, which is not set.")
+        return found
+
+    value = re.sub(r"\$\{(\w+)\}", look_up, value)
+    if not (value.isascii() and value.isprintable()):
+        raise ConfigError(f"The MCP header {header} has characters that cannot be sent.")
+    return value
 
 
-def _label(server: str | Sequence[str]) -> str:
-    """A URL loses its user and its query, where a key may be."""
-    if isinstance(server, str) and _is_url(server):
-        url = urlsplit(server)
-        return f"at {url.netloc.rpartition('@')[2]}{url.path}"
-    return f"`{server if isinstance(server, str) else shlex.join(server)}`"
+async def _call(server: "McpServer", name: str, arguments: dict[str, Any]) -> ToolResult:
+    result = await server.call(name, arguments)
+    parts = [_as_text(part) for part in result.content]
+    structured = result.structured_content
+    if structured is not None and not _repeats(structured, parts):
+        parts.append(json.dumps(structured, ensure_ascii=False))
+    return ToolResult("\n".join(parts), failed=bool(result.is_error))
+
+
+def _as_text(part: "ContentBlock") -> str:
+    if part.type == "resource_link":
+        return f"[{part.name}]({part.uri}) {part.description or ''}".rstrip()
+    content: Any = part.resource if part.type == "resource" else part
+    if hasattr(content, "blob") and _TEXT_TYPE.fullmatch(content.mime_type or ""):
+        return base64.b64decode(content.blob).decode(errors="backslashreplace")
+    return getattr(content, "text", f"[{part.type}]")
+
+
+def _repeats(structured: object, parts: list[str]) -> bool:
+    """Servers should also send structured content as text, and wrap a bare value as `result`."""
+    values: list[object] = list(parts)
+    for place, part in enumerate(parts):
+        with suppress(ValueError, RecursionError):  # then it is plain text
+            values[place] = json.loads(part)
+    bare = structured
+    if isinstance(structured, dict) and structured.keys() == {"result"}:
+        bare = structured["result"]
+    return structured in values or bare in (*values, *parts, values, parts)

@@ -1,26 +1,39 @@
 """Real server processes, on this machine."""
 
+import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from agentsdk import EngineError, RunError, mcp_tools
 from agentsdk.testing import run_agent, run_group
+from agentsdk_trainers import train
 from tests import ROOT
 from tests.scripted import ROW
 from tests.sdk.tools.test_running import call
+from tests.servers import Server
+from tests.trainers.loop.toy import Pair, toy_config
 
 SERVER = [sys.executable, str(ROOT / "examples/tools/mcp_server.py")]
 DYING = """
-import os
+import os, time
 from mcp.server import MCPServer
 server = MCPServer("dying")
 @server.tool()
 def die() -> str: os._exit(1)
+@server.tool()
+def pid() -> int: return os.getpid()
+@server.tool()
+async def spin(file: str) -> str:
+    with open(file, "w") as out: out.write(str(os.getpid()))
+    while True: time.sleep(1)
 server.run()
 """
 
@@ -35,22 +48,8 @@ def closed_port():
 
 @pytest.fixture
 def http_server():
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        port = holder.getsockname()[1]
-    with subprocess.Popen([*SERVER, "--port", str(port)]) as process:
-        try:
-            while not is_listening(port):
-                assert process.poll() is None
-                time.sleep(0.1)
-            yield process, f"http://127.0.0.1:{port}/mcp"
-        finally:
-            process.kill()
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+    with Server(*SERVER, "--port") as server:
+        yield server
 
 
 def assert_serves_a_rollout(server):
@@ -64,7 +63,8 @@ def assert_serves_a_rollout(server):
 
 
 def assert_left_out(server, script):
-    keys = {"agent_options": {"mcp_servers": [server]}, "rollout": {"n": 2, "failure_reward": -1}}
+    rollout = {"n": 2, "failure_reward": -1, "retries": 0}
+    keys = {"agent_options": {"mcp_servers": [server]}, "rollout": rollout}
     first, second = run_group("tool_agent", ROW, script, **keys)
     for rollout in (first, second):
         assert (rollout.status, rollout.engine_failed, rollout.rewards) == ("failed", True, {})
@@ -82,7 +82,7 @@ def test_a_server_over_stdio_that_dies_is_not_the_policys_fault():
 def test_a_server_over_http_serves_despite_a_proxy_variable_until_it_dies(
     http_server, closed_port, monkeypatch
 ):
-    process, url = http_server
+    url = f"{http_server.url}/mcp"
     for name in ("http_proxy", "all_proxy"):
         monkeypatch.setenv(name, f"http://127.0.0.1:{closed_port}")
     for name in ("no_proxy", "NO_PROXY"):
@@ -90,8 +90,7 @@ def test_a_server_over_http_serves_despite_a_proxy_variable_until_it_dies(
     assert_serves_a_rollout(url)
 
     def kill_then_call(prompt, request):
-        process.kill()
-        process.wait()
+        http_server.kill()
         return call("calculator", expression="1")
 
     assert_left_out(url, kill_then_call)
@@ -117,3 +116,71 @@ async def test_a_silent_server_has_a_deadline():
     with pytest.raises(EngineError, match=r"no answer within 0\.2 seconds"):
         async with mcp_tools(silent, start_timeout=0.2):
             pass
+
+
+def results(rollout):
+    return [m["content"] for m in rollout.samples[0].messages if m["role"] == "tool"]
+
+
+def test_a_server_over_stdio_that_was_killed_is_started_again():
+    def script(prompt, request):
+        turn = prompt.count("<tool_response>\n")
+        if turn == 1:
+            os.kill(int(prompt.rpartition("<tool_response>\n")[2].split()[0]), signal.SIGKILL)
+        return call("pid") if turn < 2 else "4"
+
+    options = {"mcp_servers": [shlex.join([sys.executable, "-c", DYING])]}
+    rollout = run_agent("tool_agent", ROW, script, agent_options=options)
+    first, second = map(int, results(rollout))
+    assert first != second and rollout.rewards == {"reward": 1.0}
+    assert not psutil.pid_exists(second)
+
+
+@pytest.mark.slow
+def test_a_run_goes_on_when_its_server_is_restarted_midway(http_server, tiny_model, tmp_path):
+    class Calculating(Pair):
+        @classmethod
+        def lifespan(cls, options):
+            return mcp_tools(f"{http_server.url}/mcp")
+
+        async def run(self, sampling_params, **fields):
+            chat = self.chat("caller", "Add.", tools=self.shared, train=False)
+            added = call("calculator", expression=f"{self.step} + 10")
+            reply = await chat.reply(sampling_params, prefill=added, max_tokens=1)
+            self.log(sum=int((await chat.call_tools(reply))[0].text))
+            return await super().run(sampling_params, **fields)
+
+    def restart(line):
+        if line["step"] == 1:
+            http_server.kill()
+            http_server.process = subprocess.Popen(http_server.command)  # it is not waited for
+
+    config = toy_config(tiny_model(), tmp_path, rollout={"retries": 12})
+    metrics = train(config, agent=Calculating, on_metrics=restart).metrics
+    assert [(line["log/sum"], line["rollout/failed"]) for line in metrics] == [
+        *((11, 0), (12, 0), (13, 0))
+    ]
+
+
+@pytest.mark.slow
+def test_a_busy_server_ends_when_its_run_is_killed(tmp_path):
+    program = """
+import anyio, sys
+from agentsdk import mcp_tools
+async def main():
+    async with mcp_tools([sys.executable, "-c", sys.argv[1]]) as tools:
+        await tools[-1].call({"file": sys.argv[2]})
+anyio.run(main)
+"""
+    file = tmp_path / "pid"
+    with subprocess.Popen([sys.executable, "-c", program, DYING, file]) as run:
+        while not (file.exists() and file.read_text()):
+            assert run.poll() is None
+            time.sleep(0.05)
+        server = psutil.Process(int(file.read_text()))
+        run.kill()
+    deadline = time.monotonic() + 60
+    with suppress(psutil.NoSuchProcess):
+        while server.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
