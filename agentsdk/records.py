@@ -41,6 +41,7 @@ class Message(TypedDict):
         tool_calls: The calls of an assistant, in OpenAI's form but with a dict of arguments.
         name: The tool that answers, or the speaker.
         tool_call_id: The call that a tool answers.
+        provider: What an `api` policy's provider wants back with its reply, such as signatures.
 
     Example:
         message: Message = {"role": "user", "content": "What is 6 times 7?"}
@@ -52,6 +53,7 @@ class Message(TypedDict):
     tool_calls: NotRequired[list[MessageCall]]
     name: NotRequired[str]
     tool_call_id: NotRequired[str]
+    provider: NotRequired[dict[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """A conversation with one role."""
 
 import copy
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import cast
 
@@ -11,6 +12,7 @@ from agentsdk.common.blame import Service
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Sampling
 from agentsdk.errors import ConfigError
+from agentsdk.policies.instructions import Schema, json_opening, schema_instruction, wanted_schema
 from agentsdk.policies.policy import ApiPolicy, Policy, SamplingValue, checked_sampling
 from agentsdk.policies.replies import as_message
 from agentsdk.records import Message, Reply, Sample
@@ -134,6 +136,7 @@ class Chat(Transcript):
         sampling_params: Mapping[str, object],
         *,
         prefill: str = "",
+        response_format: Mapping[str, object] | None = None,
         **overrides: SamplingValue,
     ) -> Reply:
         """Let the role's policy speak. With no room left, the reply is empty.
@@ -142,6 +145,8 @@ class Chat(Transcript):
             sampling_params: The parameters that `run` was given.
             prefill: Text that the reply starts with. It is not trained, and its control tokens,
                 such as `<think>`, take effect.
+            response_format: Asks for JSON, in OpenAI's form. An `api` policy is sent it. Any other
+                is told the schema, and its reply is opened for it, but it may still write anything.
             **overrides: Sampling parameters for this reply alone.
 
         Example:
@@ -149,14 +154,17 @@ class Chat(Transcript):
         """
         self._require_idle()
         sampling = checked_sampling(sampling_params, overrides)
+        schema = wanted_schema(response_format) if response_format else None
         if _text(prefill, "A prefill"):
             self._token_policy("prefill")
         self._scope.rollout.replies_asked += 1
         self._replying, self._asked_at = True, self._scope.rollout.replies_asked
         try:
             if isinstance(self._policy, ApiPolicy):
-                self.last_reply = await self._ask(self._policy, sampling)
+                self.last_reply = await self._ask(self._policy, sampling, response_format)
             else:
+                opening = "" if schema is None else self._ask_for_json(schema)
+                prefill = prefill or opening
                 self.last_reply = await self._sample(self._policy, sampling, prefill)
         finally:
             self._replying = False
@@ -189,6 +197,7 @@ class Chat(Transcript):
         *,
         max_turns: int = 8,
         prefill: str = "",
+        response_format: Mapping[str, object] | None = None,
         **overrides: SamplingValue,
     ) -> Reply:
         """Reply and run tools by turns, until a reply calls none. Returns the last reply.
@@ -197,17 +206,19 @@ class Chat(Transcript):
             sampling_params: The parameters that `run` was given.
             max_turns: Maximum number of replies. The calls of the last one are not run.
             prefill: Text that each reply starts with, as in `reply`.
+            response_format: Asks for a final answer in JSON, as in `reply`.
             **overrides: Sampling parameters for these replies alone.
 
         Example:
             reply = await chat.reply_with_tools(sampling_params, max_turns=4)
         """
-        reply = await self.reply(sampling_params, prefill=prefill, **overrides)
-        for _ in range(max_turns - 1):
-            if not reply.tool_calls:
+        for turn in itertools.count(1):
+            reply = await self.reply(
+                sampling_params, prefill=prefill, response_format=response_format, **overrides
+            )
+            if not reply.tool_calls or turn >= max_turns:
                 break
             await self.call_tools(reply)
-            reply = await self.reply(sampling_params, prefill=prefill, **overrides)
         return reply
 
     async def _sample(self, policy: Policy, sampling: Sampling, prefill: str) -> Reply:
@@ -220,9 +231,16 @@ class Chat(Transcript):
         id_prefix = f"call_{derive_seed(self.id, turn):x}"
         return self._log.read(policy, self._schemas, prefill, generation, sampling, id_prefix)
 
-    async def _ask(self, policy: ApiPolicy, sampling: Sampling) -> Reply:
+    def _ask_for_json(self, schema: Schema) -> str:
+        """Tell the schema, and give the prefill. A chat with tools stays free to call one first."""
+        self._log.instruct(schema_instruction(schema, bool(self._tools)))
+        return "" if self._tools else answer_opening(self) + json_opening(schema)
+
+    async def _ask(
+        self, policy: ApiPolicy, sampling: Sampling, response_format: Mapping[str, object] | None
+    ) -> Reply:
         seed = derive_seed(self._scope.rollout.seed, self.id, self._log.replies)
-        arguments = (self._log.messages, self._schemas, sampling, seed)
+        arguments = (self._log.messages, self._schemas, sampling, seed, response_format)
         service = Service("api", policy.name)
         reply = await self._scope.rollout.calls.make(service, policy.client.reply, *arguments)
         if reply.finish_reason == "context":

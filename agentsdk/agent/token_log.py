@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
+from agentsdk.policies.instructions import with_instruction
 from agentsdk.policies.policy import Policy
 from agentsdk.policies.replies import as_message, read_reply
 from agentsdk.policies.template import Template
@@ -54,6 +55,11 @@ class TokenLog:
 
     def add(self, messages: list[Message]) -> None:
         self.messages += messages
+        self._prompt = None
+
+    def instruct(self, instruction: str) -> None:
+        earlier, added = self.messages[: self._covered], self.messages[self._covered :]
+        self.messages[self._covered :] = with_instruction(added, earlier, instruction)
         self._prompt = None
 
     def rewrite(self, messages: list[Message]) -> None:

@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, JsonValue, field_validator, model_validator
 
 from agentsdk.config.section import Section
 
@@ -71,3 +71,9 @@ class ApiConfig(Section):
     """An OpenAI-compatible endpoint."""
     key_env: str = Field("OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
     """The name of the environment variable that holds its key."""
+    timeout: float = Field(600.0, gt=0)
+    """Seconds to wait for one whole reply before the request is tried again."""
+    drop_fields: tuple[str, ...] = ()
+    """Request fields that this endpoint refuses, such as `temperature` or `seed`."""
+    extra_fields: dict[str, JsonValue] = {}
+    """Fields to add to every request, such as `reasoning_effort`. They replace our own."""

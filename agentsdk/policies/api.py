@@ -1,54 +1,24 @@
 """Asks an OpenAI-compatible endpoint for a role that is not trained: text in, text out."""
 
-import json
 import os
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Self
 from urllib.parse import urlsplit
 
+import anyio
 import openai
-from pydantic import BaseModel, Field
 
 from agentsdk.common.limits import SERVER_REPLY, LimitError
+from agentsdk.common.retries import retry_after
 from agentsdk.config import PolicyConfig, Sampling
 from agentsdk.config.engine import is_loopback
-from agentsdk.errors import ConfigError, EngineError
-from agentsdk.policies.replies import read_reply
-from agentsdk.records import Message, Reply, ToolCall
-from agentsdk.tools.calls import checked_call
+from agentsdk.errors import ConfigError, EngineError, Stalled
+from agentsdk.policies.api_messages import Completion, Json, as_sent
+from agentsdk.records import Message, Reply
 
 _RETRYABLE = (408, 409, 429)
 _OUT_OF_CONTEXT = ("context_length_exceeded", "maximum context length")
-_MESSAGE_KEYS = ("role", "content", "tool_call_id")
 _NO_KEY = "no-key-was-set"  # the client insists on one, and a local server wants none
-
-
-class _Function(BaseModel):
-    name: str
-    arguments: str | dict[str, Any] | None = None
-
-
-class _Call(BaseModel):
-    id: str | None = None
-    function: _Function
-
-
-class _Message(BaseModel):
-    content: str | None = None
-    refusal: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[_Call] | None = None
-
-
-class _Choice(BaseModel):
-    message: _Message
-    finish_reason: str | None = None
-
-
-class _Completion(BaseModel):
-    choices: list[_Choice] = Field(min_length=1)
 
 
 class ApiClient:
@@ -58,12 +28,13 @@ class ApiClient:
         assert policy.api is not None
         self._model, self._url = policy.model, policy.api.base_url
         self._key = _read_key(policy.api.key_env, "key_env" in policy.api.model_fields_set)
-        self._key_env = policy.api.key_env
+        self._api = policy.api
         self._host = urlsplit(self._url).hostname
         self._client = openai.AsyncOpenAI(
             base_url=self._url,
             api_key=self._key,
             max_retries=0,
+            timeout=None,
             http_client=openai.DefaultAsyncHttpxClient(trust_env=not is_loopback(self._url)),
         )
 
@@ -76,27 +47,30 @@ class ApiClient:
     async def reply(
         self,
         messages: Sequence[Message],
-        tool_schemas: list[dict[str, Any]],
+        tool_schemas: Sequence[Json],
         sampling: Sampling,
         seed: int,
+        response_format: Mapping[str, object] | None = None,
     ) -> Reply:
         """One try. A chat that is too long for the endpoint gets an empty reply."""
-        request = self._request(messages, tool_schemas, sampling, seed)
+        request = self._request(messages, tool_schemas, sampling, seed, response_format)
         try:
-            body = await self._fetch(request)
+            with anyio.fail_after(self._api.timeout):
+                body = await self._fetch(request)
+        except TimeoutError:
+            late = f"no whole reply within api.timeout, {self._api.timeout:g} s."
+            raise Stalled(f"{self._url}: {late}") from None
         except openai.APIStatusError as error:
             if any(sign in f"{error.code} {error}" for sign in _OUT_OF_CONTEXT):
                 return Reply("", "", finish_reason="context")
-            status = error.status_code
-            hint = f" Check the key in {self._key_env}." if status in (401, 403) else ""
-            raise self._error(f"{error}", status >= 500 or status in _RETRYABLE, hint) from None
+            raise self._refusal(error) from None
         except LimitError as error:
             raise self._error(str(error), retryable=False) from None
         except Exception as error:  # a body that breaks off raises the HTTP library's own errors
             raise self._error(f"{error!r}, from {error.__cause__!r}") from None
-        return _as_reply(self._choice(body), tool_schemas, seed)
+        return self._completion(body).reply(self._model, tool_schemas, f"call_{seed:x}")
 
-    async def _fetch(self, request: dict[str, Any]) -> bytes:
+    async def _fetch(self, request: Json) -> bytes:
         body = bytearray()
         async with self._client.chat.completions.with_streaming_response.create(**request) as reply:
             async for chunk in reply.iter_bytes():
@@ -105,33 +79,57 @@ class ApiClient:
         return bytes(body)
 
     def _request(
-        self, messages: Sequence[Message], tools: list[Any], sampling: Sampling, seed: int
-    ) -> dict[str, Any]:
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Json],
+        sampling: Sampling,
+        seed: int,
+        response_format: Mapping[str, object] | None,
+    ) -> Json:
         # OpenAI's newer models refuse the name that every other endpoint knows.
         limit = "max_completion_tokens" if self._host == "api.openai.com" else "max_tokens"
         optional = {
             "tools": tools,
             "stop": list(sampling.stop),
-            "extra_body": {"top_k": sampling.top_k} if sampling.top_k > 0 else None,
+            "top_k": max(sampling.top_k, 0),
+            "response_format": response_format,
         }
-        return {
-            "model": self._model,
-            "messages": [_as_sent(message) for message in messages],
+        dropped = self._api.drop_fields
+        fields = {
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "seed": seed % 2**31,
             limit: sampling.max_tokens,
             **{key: value for key, value in optional.items() if value},
         }
+        return {
+            "model": self._model,
+            "messages": [as_sent(message, self._model, dropped) for message in messages],
+            "extra_body": {k: v for k, v in fields.items() if k not in dropped}
+            | self._api.extra_fields,
+        }
 
-    def _choice(self, body: bytes) -> _Choice:
+    def _completion(self, body: bytes) -> Completion:
         try:
-            return _Completion.model_validate(SERVER_REPLY.parse_json(body)).choices[0]
+            completion = Completion.model_validate(SERVER_REPLY.parse_json(body))
         except LimitError as error:
             raise self._error(str(error), retryable=False) from None
         except ValueError:  # pydantic's too
             problem = f"this is no chat completion: {body[:2000].decode(errors='replace')!r}"
             raise self._error(problem, hint=" Check api.base_url.") from None
+        if completion.choices[0].finish_reason == "content_filter":
+            raise self._error("the provider's content filter withheld the reply.", retryable=False)
+        return completion
+
+    def _refusal(self, error: openai.APIStatusError) -> EngineError:
+        status, hint = error.status_code, ""
+        if status in (401, 403):
+            hint = f" Check the key in {self._api.key_env}."
+        elif status in (400, 422):
+            hint = " If it refuses a field, name that in api.drop_fields."
+        failure = self._error(str(error), status >= 500 or status in _RETRYABLE, hint)
+        failure.retry_after = retry_after(error.response.headers)
+        return failure
 
     def _error(self, problem: str, retryable: bool = True, hint: str = "") -> EngineError:
         """Raise it `from None`: an endpoint may echo the key, and a traceback is stored."""
@@ -145,37 +143,3 @@ def _read_key(variable: str, required: bool) -> str:
     if not (key.isascii() and key.isprintable()):
         raise ConfigError(f"The key in {variable} has characters that cannot be sent.")
     return key or _NO_KEY
-
-
-def _as_sent(message: Message) -> dict[str, Any]:
-    """Strict endpoints refuse keys that templates take, and want arguments as JSON text."""
-    sent: dict[str, Any] = {key: value for key, value in message.items() if key in _MESSAGE_KEYS}
-    for call in message.get("tool_calls") or ():
-        name, arguments = call["function"]["name"], call["function"]["arguments"]
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-        function = {"name": name, "arguments": text}
-        sent.setdefault("tool_calls", []).append({**call, "type": "function", "function": function})
-    return sent
-
-
-def _as_reply(choice: _Choice, schemas: list[dict[str, Any]], seed: int) -> Reply:
-    """Thinking and calls are taken from the text where the endpoint has not split them off."""
-    message, prefix = choice.message, f"call_{seed:x}"
-    reply = read_reply(
-        message.content or message.refusal or "",
-        "length" if choice.finish_reason == "length" else "stop",
-        schemas=schemas,
-        id_prefix=prefix,
-    )
-    calls = [_as_call(call, f"{prefix}_{i}") for i, call in enumerate(message.tool_calls or ())]
-    reasoning = message.reasoning or message.reasoning_content or reply.reasoning
-    return replace(reply, reasoning=reasoning, tool_calls=calls or reply.tool_calls)
-
-
-def _as_call(call: _Call, default_id: str) -> ToolCall:
-    name, arguments, call_id = call.function.name, call.function.arguments, call.id or default_id
-    try:
-        value = SERVER_REPLY.parse_json(arguments or "{}") if type(arguments) is str else arguments
-    except ValueError as error:
-        return ToolCall(name, {}, call_id, f"the arguments are not valid JSON: {error}")
-    return replace(checked_call(name, {} if value is None else value), id=call_id)

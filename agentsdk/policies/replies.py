@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from agentsdk.policies.formats import BARE_CALL, COMMON, THINK, Format
 from agentsdk.records import FinishReason, Message, MessageCall, Reply, ToolCall
@@ -161,6 +161,13 @@ def _with_source(block: Part) -> list[ToolCall]:
     return [replace(call, raw=block.text) if call is bad else call for call in block.calls]
 
 
+@dataclass(frozen=True, slots=True)
+class ProviderReply(Reply):
+    """A reply of an `api` policy, with the fields that its provider wants back in later turns."""
+
+    provider: dict[str, Any] = field(default_factory=dict)
+
+
 def as_message(reply: Reply) -> Message:
     """The reply in the form that chat templates take."""
     message: Message = {"role": "assistant", "content": reply.text}
@@ -168,6 +175,8 @@ def as_message(reply: Reply) -> Message:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
         message["tool_calls"] = [_message_call(call) for call in reply.tool_calls]
+    if isinstance(reply, ProviderReply) and any(reply.provider["fields"]):
+        message["provider"] = reply.provider
     return message
 
 

@@ -17,6 +17,7 @@ from agentsdk.agent.endpoint.exchange import (
     message_call,
     read_body,
 )
+from agentsdk.policies.instructions import wanted_schema
 from agentsdk.records import Message
 
 
@@ -56,17 +57,12 @@ class _Message(Wire):
         return message
 
 
-class _Format(Wire):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: Json = {}
-
-
 class _Request(Wire):
     messages: list[_Message]
     tools: list[_Tool] = []
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
-    response_format: _Format = _Format()
+    response_format: Json = {"type": "text"}
     stop: str | list[str] = []
     stream: bool = False
     stream_options: Json = {}
@@ -75,8 +71,7 @@ class _Request(Wire):
 class ChatCompletions:
     def __init__(self, body: bytes) -> None:
         self._request = request = read_body(_Request, body)
-        choice, wanted = request.tool_choice, request.response_format
-        schema = wanted.json_schema.get("schema", {"type": "object"})
+        choice = request.tool_choice
         self.stream = request.stream
         self.question = Question(
             messages=[message.plain() for message in request.messages],
@@ -84,7 +79,7 @@ class ChatCompletions:
             must_call=choice not in ("auto", "none"),
             forced_tool=choice.function.name if isinstance(choice, _Tool) else None,
             parallel_calls=request.parallel_tool_calls,
-            schema=None if wanted.type == "text" else schema,
+            schema=wanted_schema(request.response_format),
             stop=[request.stop] if isinstance(request.stop, str) else request.stop,
         )
 

@@ -1,6 +1,5 @@
 """One request and its answer, whichever protocol carried them."""
 
-import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -9,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError, model_validato
 
 from agentsdk.common.limits import ROW
 from agentsdk.common.log import warn_once
+from agentsdk.policies.instructions import Schema, schema_instruction, with_instruction
 from agentsdk.records import Message, MessageCall, Reply, ToolCall
 
 Json = dict[str, Any]
@@ -55,7 +55,7 @@ class Question:
     must_call: bool = False
     forced_tool: str | None = None
     parallel_calls: bool = True
-    schema: Json | None = None
+    schema: Schema | None = None
     """The JSON Schema that the answer must follow."""
     prefill: str = ""
     stop: list[str] = field(default_factory=list)
@@ -69,27 +69,13 @@ class Question:
             raise ApiError(400, "The request has no messages.", "invalid_value", "messages")
 
     def instructed(self, added: list[Message], earlier: list[Message]) -> list[Message]:
-        """These new messages, with what is asked of the answer: its sampler is never constrained.
-
-        The instruction joins the last of them, since some templates take no user's message after
-        a tool's. It is repeated for each user's message, but not for each result of a tool.
-        """
-        if not (added and (instruction := self._instruction())):
-            return added
-        told = added[-1].copy()
-        if told["role"] == "tool" and any(instruction in m["content"] for m in earlier):
-            return added
-        told["content"] += f"\n\n{instruction}"
-        return [*added[:-1], told]
-
-    def _instruction(self) -> str:
+        """These new messages, with the form of answer that is asked for."""
         if self.must_call:
-            return f"Call the tool {self.forced_tool}." if self.forced_tool else "Call a tool."
+            what = f"the tool {self.forced_tool}" if self.forced_tool else "a tool"
+            return with_instruction(added, earlier, f"Call {what}.")
         if self.schema is None:
-            return ""
-        what = "Your final answer" if self.tools else "Your answer"
-        schema = json.dumps(self.schema, ensure_ascii=False)
-        return f"{what} must be JSON and nothing else. It must follow this JSON Schema: {schema}"
+            return added
+        return with_instruction(added, earlier, schema_instruction(self.schema, bool(self.tools)))
 
 
 @dataclass(frozen=True)

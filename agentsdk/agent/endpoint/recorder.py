@@ -11,12 +11,12 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agentsdk.agent.chat import Chat, Mark
+from agentsdk.agent.chat import Chat, Mark, call_opening
 from agentsdk.agent.endpoint.exchange import Answer, ApiError, Question, message_call
 from agentsdk.agent.endpoint.responses import Stored
 from agentsdk.agent.scope import Scope
 from agentsdk.common.seeds import derive_seed
-from agentsdk.records import Message
+from agentsdk.records import Message, Reply
 from agentsdk.tools.tool import Tool
 
 
@@ -67,9 +67,8 @@ class Recorder:
         histories = [_digest(b"", [tool.schema for tool in tools])]
         for message in question.messages:
             histories.append(_digest(histories[-1], _essence(message)))
-        chat = self._chat_for(question, tools, histories)
-        stop = [*self._sampling["stop"], *question.stop]
-        reply = await chat.reply(self._sampling, stop=stop)
+        chat = self._chat_for(replace(question, schema=None), tools, histories)
+        reply = await self._reply(chat, question)
         if reply.finish_reason == "context":
             reason = "The prompt is too long: it leaves no room for a reply in the context length."
             raise ApiError(400, reason, "context_length_exceeded", "messages")
@@ -81,6 +80,16 @@ class Recorder:
         start = mark.sample.turns[-1].start if mark.sample.turns else 0
         written = len(mark.sample.token_ids) - start
         return replace(answer, prompt_tokens=start, completion_tokens=written)
+
+    async def _reply(self, chat: Chat, question: Question) -> Reply:
+        stop, prefill, wanted = [*self._sampling["stop"], *question.stop], question.prefill, None
+        if question.must_call:
+            only = question.tools[0].name if len(question.tools) == 1 else None
+            prefill = prefill or call_opening(chat, question.forced_tool or only)
+        elif question.schema is not None:
+            named = {"name": "answer", "schema": question.schema}
+            wanted = {"type": "json_schema", "json_schema": named}
+        return await chat.reply(self._sampling, stop=stop, prefill=prefill, response_format=wanted)
 
     def _chat_for(self, question: Question, tools: list[Tool], histories: list[bytes]) -> Chat:
         """The chat of the longest known history, or a fork of it where that has moved on."""

@@ -1,6 +1,10 @@
 import json
+import socket
+import tempfile
 import traceback
 from contextlib import asynccontextmanager
+from email.utils import formatdate
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -9,6 +13,7 @@ from anyio.to_thread import run_sync
 from agentsdk import Agent, read_rollouts
 from agentsdk.commands.doctor import diagnose
 from agentsdk.commands.rollouts import evaluate
+from agentsdk.common import retries
 from agentsdk.config import Config, PolicyConfig, Sampling
 from agentsdk.errors import ConfigError, EngineError
 from agentsdk.policies.api import ApiClient
@@ -132,3 +137,79 @@ async def test_a_chat_that_is_too_long_for_the_endpoint_counts_as_truncated(tmp_
         config = Config(model="judge", api=api, data={"train": [{"prompt": "?"}]}, out=tmp_path)
         result = await run_sync(lambda: evaluate(config, agent=Echo))
     assert result.metrics["eval/truncated"] == 1
+
+
+async def play(answer, agent, api_keys=None, **keys):
+    """One rollout of an agent whose policy is this endpoint, and the requests that it sent."""
+    async with endpoint(answer) as (api, requests):
+        keys |= {"model": "judge", "api": api | (api_keys or {}), "rollout": {"n": 1}}
+        with tempfile.TemporaryDirectory() as out:
+            config = Config(data={"train": [{"prompt": "?"}]}, out=out, **keys)
+            await run_sync(lambda: evaluate(config, agent=agent))
+            return next(read_rollouts(out)), requests
+
+
+@pytest.mark.parametrize("as_date", [False, True])
+async def test_retry_after_is_waited_for(as_date, monkeypatch):
+    waits = []
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setattr(retries, "anyio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(retries, "time", SimpleNamespace(time=lambda: 1000))
+    header = formatdate(1040, usegmt=True) if as_date else "40"
+    answers = [says(content="yes"), web.Response(status=429, headers={"Retry-After": header})]
+    rollout, _ = await play(lambda request: answers.pop(), Echo)
+    assert (rollout.rewards, waits) == ({"reward": 1.0}, [pytest.approx(40.25, abs=0.25)])
+
+
+async def test_a_filtered_reply_is_an_error_that_says_so():
+    with pytest.raises(EngineError, match="content filter") as caught:
+        await ask(says("content_filter"))
+    assert not caught.value.retryable
+
+
+async def test_an_endpoint_that_never_answers_has_a_deadline():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        api = {"base_url": f"http://127.0.0.1:{silent.getsockname()[1]}/v1", "timeout": 0.2}
+        async with ApiClient(PolicyConfig(model="judge", api=api)) as client:
+            with pytest.raises(EngineError, match=r"api\.timeout"):
+                await client.reply(HELLO, [], Sampling(), 0)
+
+
+async def test_content_in_parts_is_read():
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}
+    parts = [thinking, {"type": "text", "text": "Y"}, {"type": "text", "text": "es"}]
+    reply, _ = await ask(says(content=parts))
+    assert (reply.text, reply.reasoning) == ("Yes", "hm")
+
+
+async def test_fields_are_dropped_added_and_passed_back():
+    signature = {"extra_content": {"google": {"thought_signature": "c2ln"}}}
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}} | signature
+    thinking = {"reasoning_content": "hm", "reasoning_details": [{"data": "x"}]}
+
+    class Twice(Agent):
+        async def run(self, sampling_params, **fields):
+            chat = self.chat("solver", "?")
+            await chat.reply(sampling_params)
+            chat.add("tool", "1", tool_call_id="a", name="f")
+            await chat.reply(sampling_params, response_format={"type": "json_object"})
+
+    keys = {"drop_fields": ["temperature", "max_tokens", "top_p", "seed"]}
+    keys["extra_fields"] = {"max_completion_tokens": 99}
+    _, (_, sent) = await play(
+        lambda _: says(content="", tool_calls=[call], annotations=["no"], **thinking), Twice, keys
+    )
+    assert sent == {
+        "key": f"Bearer {KEY}",
+        "model": "judge",
+        "max_completion_tokens": 99,
+        "response_format": {"type": "json_object"},
+        "messages": [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "", "tool_calls": [call], **thinking},
+            {"role": "tool", "content": "1", "tool_call_id": "a"},
+        ],
+    }
