@@ -1,19 +1,27 @@
 """A team written on the OpenAI Agents SDK: triage may hand the question off to a specialist."""
 
 import agents
+from pydantic import BaseModel
 
 from agentsdk import Agent
 
 agents.set_tracing_disabled(True)  # or it uploads every rollout to OpenAI
 
 
+class Solution(BaseModel):
+    answer: int
+
+
 class OpenAIAgentsTeam(Agent):
     async def run(self, sampling_params, *, question, **fields):
         def model(role):
-            return agents.OpenAIChatCompletionsModel("policy", self.openai(role))
+            return agents.OpenAIResponsesModel("policy", self.openai(role))
 
         specialist = agents.Agent(
-            "specialist", instructions="You are good at sums.", model=model("specialist")
+            "specialist",
+            instructions="You are good at sums.",
+            output_type=Solution,
+            model=model("specialist"),
         )
         triage = agents.Agent(
             "triage",
@@ -22,7 +30,7 @@ class OpenAIAgentsTeam(Agent):
             model=model("triage"),
         )
         try:
-            result = await agents.Runner.run(triage, question, max_turns=4)
+            output = (await agents.Runner.run(triage, question, max_turns=4)).final_output
         except (agents.ModelBehaviorError, agents.MaxTurnsExceeded):
             return 0.0  # the policy's own mistake is scored, so that it learns from it
-        return await self.grade(result.final_output)
+        return await self.grade(str(output.answer) if isinstance(output, Solution) else output)
