@@ -106,7 +106,7 @@ def test_langchain_gives_a_structured_output(method, written):
     from langchain_openai import ChatOpenAI
 
     async def ask(endpoint):
-        model = ChatOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
+        model = ChatOpenAI(model="policy", base_url=endpoint.base_url, api_key=endpoint.api_key)
         return (await model.with_structured_output(Sum, method=method).ainvoke("2 + 2?")).total
 
     one_sample(ask, [written])
