@@ -3,7 +3,7 @@
 import json
 import os
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from agentsdk.common.limits import CONFIG, LimitError
 from agentsdk.common.text import read_text, warn_of_lost_latex
 from agentsdk.config.keys import Key, conform, parse_override
 from agentsdk.config.paths import with_absolute_paths
+from agentsdk.config.policy import ModelKeys, PolicyConfig
 from agentsdk.config.run import Config
 from agentsdk.errors import ConfigError, DataError
 
@@ -47,6 +48,8 @@ def load_config(
     for override in overrides:
         key, value = parse_override(override)
         _assign(table, key, _checked(value, key))
+    if table.get("init_from") and not _is_saved(source):
+        _inherit_policies(table)
     names_out = "out" in table
     table.setdefault("out", Path.cwd() / Config.model_fields["out"].default)
     table.setdefault("data", {})
@@ -57,6 +60,39 @@ def load_config(
     if not names_out:  # each command has a default folder of its own
         config.model_fields_set.remove("out")
     return config
+
+
+def _is_saved(source: ConfigSource | None) -> bool:
+    """A run's own config has inherited already, and opens after its source has been deleted."""
+    if isinstance(source, str | os.PathLike):
+        return Path(source).is_dir() or Path(source).name == "config.json"
+    return False
+
+
+def _inherit_policies(table: dict[str, Any]) -> None:
+    """Fill in the policies of the run that `init_from` names. A key that is set already wins."""
+    folder = Path(table["init_from"])
+    if not (folder / "config.json").is_file():
+        if "model" in table:  # enough to resume, and a first start reports the missing run
+            return
+        raise ConfigError(f"init_from: {folder} is not a run folder: it has no config.json.")
+    source = _read_file(folder)
+    _inherit(table, source, ModelKeys.model_fields)
+    if isinstance(policies := table.get("policies", {}), dict):
+        for name, policy in source.get("policies", {}).items():
+            if isinstance(own := policies.setdefault(name, {}), dict):
+                _inherit(own, policy, PolicyConfig.model_fields)
+            table["policies"] = policies
+
+
+def _inherit(table: dict[str, Any], source: dict[str, Any], keys: Iterable[str]) -> None:
+    """How a model is served, at what rate it learns and what it is compared with is not taken."""
+    skipped = {"engine", "lr", "kl_reference"}
+    if str(table.get("frozen")).lower() == "true" and not source.get("frozen"):  # may be text
+        skipped.add("lora")
+    if not source.get("frozen"):  # an adapter that was trained further comes from the checkpoint
+        skipped.add("adapter")
+    table |= {key: source[key] for key in keys if key in source.keys() - table.keys() - skipped}
 
 
 def _read_file(path: Path) -> dict[str, Any]:

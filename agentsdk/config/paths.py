@@ -52,9 +52,9 @@ def _exists(pattern: str, folder: Path) -> bool:
 def _text(value: str | os.PathLike[str], folder: Path, key: Key) -> Any:
     text = os.fspath(value)
     match key:
-        case ("out",) | ("chat_template",):
+        case ("out" | "init_from" | "adapter" | "chat_template" | "response_template",):
             return _absolute(text, folder)
-        case ("model",):
+        case ("model" | "kl_reference",):
             is_folder = text.startswith((".", "~")) or os.path.isdir(folder / text)  # noqa: PTH112
             return _absolute(text, folder) if is_folder else text
         case ("engine", "command"):

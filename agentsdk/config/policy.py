@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from agentsdk.config.adapters import adapter_keys, is_adapter
 from agentsdk.config.engine import ApiConfig, EngineConfig
 from agentsdk.config.section import Section
 
@@ -21,7 +22,7 @@ class LoraConfig(Section):
 
 class ModelKeys(Section):
     model: str
-    """A hub name or a folder; with `api`, the name that the endpoint knows."""
+    """A Hub name, or the folder of a model or an adapter. With `api`, the endpoint's model name."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model, in transformers and in vLLM."""
     context_length: int | None = Field(None, ge=2)
@@ -36,9 +37,25 @@ class ModelKeys(Section):
     """`append` keeps earlier turns as sampled; `template` lets the template drop their thinking."""
     lora: LoraConfig | None = None
     """Train an adapter on the frozen model in place of its weights."""
+    adapter: str | None = None
+    """The folder of a saved LoRA adapter to put on `model`. Its own rank and targets are used."""
+    kl_reference: str | None = None
+    """The model or adapter that the KL penalty compares with. By default, `model` as it starts."""
     api: ApiConfig | None = None
     """Ask an OpenAI-compatible endpoint. Such a policy is not trained."""
     engine: EngineConfig = EngineConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adapter_as_model(cls, keys: Any) -> Any:
+        """An adapter's folder stands for its base model, with `adapter` and `lora` set to it."""
+        if not isinstance(keys, dict) or keys.get("api"):
+            return keys
+        if is_adapter(keys.get("model")):
+            return keys | adapter_keys(keys["model"])
+        if keys.get("adapter") and not keys.get("lora"):
+            return keys | {"lora": adapter_keys(str(keys["adapter"]))["lora"]}
+        return keys
 
 
 class PolicyConfig(ModelKeys):
@@ -54,6 +71,18 @@ class PolicyConfig(ModelKeys):
     @property
     def trained(self) -> bool:
         return not self.frozen and self.api is None
+
+    @property
+    def reference_source(self) -> str:
+        return self.kl_reference or self.adapter or self.model
+
+    def reference(self) -> "PolicyConfig":
+        """The frozen policy that its KL penalty compares with."""
+        loaded = ModelKeys(model=self.reference_source)
+        return self.model_copy(
+            update={key: getattr(loaded, key) for key in ("model", "adapter", "lora")}
+            | {"frozen": True}
+        )
 
 
 class Base(dict[str, PolicyConfig]):
@@ -92,6 +121,8 @@ class Base(dict[str, PolicyConfig]):
         return max(lengths) if all(lengths) else None
 
     def frozen(self) -> "Base":
-        """The same policies as the untrained model, with no adapters."""
-        untrained = {"frozen": True, "lora": None}
-        return Base({name: policy.model_copy(update=untrained) for name, policy in self.items()})
+        """The same policies as they start. A new adapter changes nothing, so it is left out."""
+        return Base(
+            (name, p.model_copy(update={"frozen": True, "lora": p.lora if p.adapter else None}))
+            for name, p in self.items()
+        )

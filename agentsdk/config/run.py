@@ -1,7 +1,7 @@
 """The whole config of a run."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -13,7 +13,7 @@ from agentsdk.config.section import Section
 from agentsdk.config.tools import ToolsConfig
 from agentsdk.config.trainer import TrainerConfig
 
-_FOLLOW_THE_MODEL = (
+FOLLOW_THE_MODEL = (
     "model",
     "trust_remote_code",
     "context_length",
@@ -21,6 +21,7 @@ _FOLLOW_THE_MODEL = (
     "chat_template_kwargs",
     "response_template",
     "history",
+    "kl_reference",
 )
 
 
@@ -29,6 +30,27 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. The last step and an interrupted run are saved too."""
     keep: int = Field(2, ge=1)
     """Checkpoints to keep."""
+    best: str | None = None
+    """A metric, such as `eval/reward`. The step with its best value is saved and kept as well."""
+    best_mode: Literal["max", "min"] = "max"
+    """Whether the highest or the lowest value of that metric is the best."""
+    patience: int | None = Field(None, ge=1)
+    """Early stopping: stop once that metric has been measured this often without improving."""
+
+    @model_validator(mode="after")
+    def _patience_has_a_metric(self) -> Self:
+        if self.patience and not self.best:
+            raise ValueError('patience needs a metric to watch, such as best = "eval/reward"')
+        return self
+
+
+class InitConfig(Section):
+    step: Annotated[int, Field(ge=0)] | Literal["best"] | None = None
+    """The step of `init_from` to start from: a number or `best`. By default, its latest."""
+    optimizer: bool = False
+    """Also take over that step's optimizer state."""
+    reference: bool = False
+    """Keep that run's KL reference. By default, the reference is the weights of that step."""
 
 
 class TrackConfig(Section):
@@ -57,7 +79,10 @@ class Config(ModelKeys):
     """Seeds sampling, the agents' random numbers and the shuffle."""
     steps: int = Field(100, ge=0)
     """Rounds of sampling and training."""
-    data: DataConfig
+    init_from: Path | None = None
+    """A training run's folder. This run starts with its policies and their trained weights."""
+    init: InitConfig = InitConfig()
+    data: DataConfig = DataConfig()
     rollout: RolloutConfig = RolloutConfig()
     sampling: Sampling = Sampling()
     eval: EvalConfig = EvalConfig()
@@ -76,7 +101,7 @@ class Config(ModelKeys):
         for name, policy in self.policies.items():
             if name == DEFAULT_POLICY or not name.replace("-", "_").isidentifier():
                 raise ValueError(f"a policy cannot be named {name!r}")
-            if policy.lora and not policy.trained:
+            if policy.lora and not policy.trained and (policy.api or not policy.adapter):
                 raise ValueError(f"policies.{name} is not trained, so it cannot have an adapter")
             for role in policy.roles or (name,):
                 if played.setdefault(role, name) != name:
@@ -92,7 +117,7 @@ class Config(ModelKeys):
         default = PolicyConfig(**{key: getattr(self, key) for key in ModelKeys.model_fields})
         policies = {DEFAULT_POLICY: default}
         for name, policy in self.policies.items():
-            inherited = ["engine", *(_FOLLOW_THE_MODEL if policy.model in ("", self.model) else ())]
+            inherited = ["engine", *(FOLLOW_THE_MODEL if policy.model in ("", self.model) else ())]
             update = {k: getattr(self, k) for k in inherited if k not in policy.model_fields_set}
             policies[name] = policy.model_copy(update={**update, "roles": policy.roles or (name,)})
         return policies

@@ -83,6 +83,10 @@ class Layout:
         """A layer keeps its name where its weight is not stored as it is, as when quantised."""
         return self._renamed.get(f"{layer}.weight", layer).removesuffix(".weight")
 
+    def layer_in_memory(self, stored: str) -> str:
+        """Undoes `stored_layer`. Single experts, which are fused in memory, keep their names."""
+        return self._in_memory.get(f"{stored}.weight", stored).removesuffix(".weight")
+
     def buffers(self) -> NamedTensors:
         """The text model's saved tensors that are not weights, such as a router's bias."""
         text = text_prefixes(self.skeleton)

@@ -1,9 +1,10 @@
 """One base model with an adapter for each LoRA policy, as engines and back ends hold it."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import nn
@@ -11,12 +12,17 @@ from transformers import PreTrainedModel
 
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Base, LoraConfig
-from agentsdk.errors import ConfigError
+from agentsdk.config.adapters import is_adapter
+from agentsdk.errors import ConfigError, RunError, did_you_mean
 from agentsdk.models.devices import Device
-from agentsdk.models.layout import layout_of
+from agentsdk.models.layout import Layout, layout_of
 from agentsdk.models.positions import fix_rotary_frequencies
 from agentsdk.models.pretrained import auto_class, load_architecture, reading
 from agentsdk.models.text import drop_towers, text_prefixes
+from agentsdk.models.weights import Weights, adapter_weights
+
+if TYPE_CHECKING:
+    import peft
 
 _PEFT_NOISE = "Already found a `peft_config`|fan_in_fan_out|You have passed exclude_modules"
 
@@ -24,11 +30,13 @@ _PEFT_NOISE = "Already found a `peft_config`|fan_in_fan_out|You have passed excl
 def load_model(base: Base, device: Device, dtype: torch.dtype, seed: int) -> nn.Module:
     """The causal model of one base, in eval mode, with only what is trained requiring gradients.
 
-    The base is held in `dtype`. Adapters are float32, and start from their name and `seed` alone.
+    The base is held in `dtype`. Adapters are float32. A new one starts from its name and `seed`.
     """
     model = _pretrained(base, dtype)
     for name, policy in base.items():
-        if policy.lora:
+        if policy.adapter:
+            _load_adapter(model, name, policy.adapter, layout_of(policy))
+        elif policy.lora:
             _add_adapter(model, name, policy.lora, derive_seed(seed, "adapter", name))
     model.requires_grad_(False)
     for name, policy in base.items():
@@ -60,7 +68,7 @@ def use_policy(model: nn.Module, policy: str | None) -> Iterator[None]:
             vars(layer)["_active_adapter"] = active
 
 
-def named_weights(model: nn.Module, policy: str) -> dict[str, nn.Parameter]:
+def named_weights(model: nn.Module, policy: str | None) -> dict[str, nn.Parameter]:
     """The policy's adapter under the names that peft saves, or else the text model's weights."""
     adapter, base, text = {}, {}, text_prefixes(model)
     for name, weight in model.named_parameters():
@@ -68,7 +76,7 @@ def named_weights(model: nn.Module, policy: str) -> dict[str, nn.Parameter]:
             continue
         layer, is_adapter, rest = name.partition(".lora_")
         if not is_adapter:
-            base[name.replace(".base_layer.", ".")] = weight
+            base[name.replace(".base_layer", "")] = weight
             continue
         matrix, owner, *leaf = rest.split(".")
         if owner == policy:
@@ -106,6 +114,30 @@ def _check_complete(model: PreTrainedModel, missing: set[str], misshapen: set[st
             )
 
 
+@torch.no_grad()
+def copy_weights(targets: dict[str, nn.Parameter], weights: Weights) -> None:
+    """Copy in place, so that an update needs the memory of one tensor."""
+    missing = dict.fromkeys(targets)
+    for name, tensor in weights.stream():
+        if name not in targets:
+            raise RunError(
+                f"The update has an unknown weight {name!r}.{did_you_mean(name, targets)}"
+            )
+        if tensor.shape != targets[name].shape:
+            shapes = f"{list(tensor.shape)}, not {list(targets[name].shape)}"
+            raise RunError(f"The update gives {name!r} the shape {shapes}.")
+        targets[name].copy_(tensor)
+        missing.pop(name, None)
+    if missing:
+        raise RunError(f"The update lacks {len(missing)} weights, such as {next(iter(missing))!r}.")
+
+
+def merge_adapter(model: nn.Module, policy: str) -> None:
+    """Add the policy's adapter to the base's own weights."""
+    for layer in _adapted_layers(model):
+        layer.merge(adapter_names=[policy])  # type: ignore[operator]
+
+
 def _adapted_layers(model: nn.Module) -> list[nn.Module]:
     if not hasattr(model, "peft_config"):
         return []
@@ -127,11 +159,38 @@ def _add_adapter(model: nn.Module, name: str, lora: LoraConfig, seed: int) -> No
     import peft
 
     settings = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha,
-        target_modules=list(lora.targets) or "all-linear",
-        exclude_modules=_never_adapted(model) or None,
+        r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets) or "all-linear"
     )
+    _inject(model, name, settings, seed)
+
+
+def _load_adapter(model: nn.Module, name: str, folder: str, layout: Layout) -> None:
+    """Through peft, which fuses the pairs of single experts."""
+    import peft
+
+    if not is_adapter(folder):
+        raise ConfigError(f"The adapter of policy {name!r} is not in {folder}.")
+    _inject(model, name, peft.LoraConfig.from_pretrained(folder), seed=0)
+    weights = named_weights(model, name)
+    for weight in weights.values():
+        weight.data = torch.full_like(weight, math.nan, dtype=torch.float32)
+    tensors = {}
+    for key, tensor in adapter_weights(folder).stream():
+        layer, dot_lora, matrix = key.removeprefix("base_model.model.").partition(".lora_")
+        tensors[layout.layer_in_memory(layer) + dot_lora + matrix] = tensor
+    try:
+        found = peft.set_peft_model_state_dict(model, tensors, name)
+    except RuntimeError as error:
+        raise ConfigError(f"The adapter in {folder} does not fit its base: {error}") from error
+    unfilled = [key for key, weight in weights.items() if weight.isnan().any()]
+    if wrong := [*found.unexpected_keys, *unfilled]:
+        raise ConfigError(f"The adapter in {folder} does not fit its base, as in {wrong[0]}.")
+
+
+def _inject(model: nn.Module, name: str, settings: "peft.LoraConfig", seed: int) -> None:
+    import peft
+
+    settings.exclude_modules = [*(settings.exclude_modules or ()), *_never_adapted(model)] or None
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", _PEFT_NOISE)
         torch.default_generator.manual_seed(seed)

@@ -15,11 +15,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.filesystem import FileSystemReader, FileSystemWriter
-from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.planner import LoadPlanner, SavePlanner
 
 from agentsdk.errors import RunError
+from agentsdk.models.shards import in_buckets
+from agentsdk.models.weights import NamedTensors
 
+_OPTIMIZER_STATE = (".exp_avg", ".exp_avg_sq", ".step")
+_BUCKET_BYTES = 1 << 29
 # BytesStorageMetadata is left out on purpose: such an entry is a pickle of its own.
 _ALLOWED = {
     "torch.distributed.checkpoint.metadata": {
@@ -66,6 +70,28 @@ def load_tensors(
         dcp.load(  # type: ignore[attr-defined]
             dict(tensors), storage_reader=reader, planner=planner, no_dist=not collective
         )
+
+
+def weight_shapes(folder: Path, policy: str) -> dict[str, TensorStorageMetadata]:
+    """The shape and type of each of the policy's weights. Empty if the folder holds others."""
+    return {
+        key.removeprefix(f"{policy}."): stored
+        for key, stored in _Reader(folder).read_metadata().state_dict_metadata.items()
+        if key.startswith(f"{policy}.") and not key.endswith(_OPTIMIZER_STATE)
+        if isinstance(stored, TensorStorageMetadata)
+    }
+
+
+def read_weights(folder: Path, policy: str) -> NamedTensors:
+    """Whole tensors, however they were sharded. The optimizer's state is not read."""
+    empty = (
+        (name, torch.empty(stored.size, dtype=stored.properties.dtype))
+        for name, stored in weight_shapes(folder, policy).items()
+    )
+    for bucket in in_buckets(empty, _BUCKET_BYTES):
+        keyed = {f"{policy}.{name}": tensor for name, tensor in bucket.items()}
+        load_tensors(keyed, folder, collective=False)
+        yield from bucket.items()
 
 
 @contextmanager

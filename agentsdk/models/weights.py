@@ -1,7 +1,11 @@
 """How a policy's weights leave a back end, for an engine or an export."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
+
+from agentsdk.config.adapters import ADAPTER_WEIGHTS
 
 if TYPE_CHECKING:
     import torch
@@ -22,3 +26,22 @@ class Weights(Protocol):
 
     def send(self, consumer: Callable[[NamedTensors], T]) -> T:
         """Run the picklable `consumer` where the tensors are: always the same process."""
+
+
+@dataclass(frozen=True)
+class LocalWeights:
+    """`Weights` whose tensors are in this process."""
+
+    tensors: Callable[[], NamedTensors]
+
+    def stream(self) -> NamedTensors:
+        return self.tensors()
+
+    def send(self, consumer: Callable[[NamedTensors], T]) -> T:
+        return consumer(self.tensors())
+
+
+def adapter_weights(folder: str) -> Weights:
+    from safetensors.torch import load_file
+
+    return LocalWeights(lambda: iter(load_file(Path(folder, ADAPTER_WEIGHTS)).items()))

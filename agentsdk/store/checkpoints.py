@@ -36,7 +36,8 @@ class Checkpoints:
         return self._marker.exists() or bool(self._committed())
 
     @contextmanager
-    def save(self, step: int, state: dict[str, Any]) -> Iterator[Path]:
+    def save(self, step: int, state: dict[str, Any], best: int | None = None) -> Iterator[Path]:
+        """The checkpoint of the step `best` is kept beside the latest ones."""
         for unfinished in self._folders().keys() - self._committed().keys():
             _remove(unfinished)
         folder = self._unused_folder(step)
@@ -50,7 +51,8 @@ class Checkpoints:
             raise
         write_versioned(self._marker, {"step": step})
         earlier = [other for other, its_step in self._committed().items() if its_step < step]
-        for old in self._folders().keys() - {folder, *earlier[: self._keep - 1]}:
+        spared = [other for other in earlier if self._folders()[other] == best]
+        for old in self._folders().keys() - {folder, *earlier[: self._keep - 1], *spared}:
             _remove(old)
 
     def latest(self) -> Checkpoint | None:
@@ -73,6 +75,13 @@ class Checkpoints:
                 "Restore one, or set out= to a new folder to start over."
             )
         return None
+
+    def steps(self) -> list[int]:
+        return sorted(set(self._committed().values()))
+
+    def at(self, step: int) -> Checkpoint | None:
+        folders = (folder for folder, its_step in self._committed().items() if its_step == step)
+        return next(map(_verify, folders), None)
 
     def drop_after(self, step: int) -> None:
         if self._last_saved() > step:

@@ -18,10 +18,9 @@ from agentsdk.engines.base import Ending, Engine, Generation, Request, Scorer, W
 from agentsdk.engines.embedded.decoder import Decoder, Job
 from agentsdk.engines.embedded.probe import choose_decoder
 from agentsdk.engines.embedded.sampling import sample
-from agentsdk.engines.embedded.weights import copy_weights
 from agentsdk.errors import EngineError, RunError
 from agentsdk.models.devices import find_device
-from agentsdk.models.loading import load_model, named_weights
+from agentsdk.models.loading import copy_weights, load_model, named_weights
 from agentsdk.models.pretrained import load_tokenizer
 
 T = TypeVar("T")

@@ -78,10 +78,10 @@ def test_the_reference_stays_the_model_as_first_loaded(tiny_model, keys):
     backend = local_backend(tiny_model(), **keys)
     first = logprobs(backend)
     backend.update("default", PACKS, WeightedLoss(), 1e-2)
-    assert backend._reference is None
+    assert not backend._references
     assert np.abs(logprobs(backend) - first).max() > 0.01
     np.testing.assert_allclose(logprobs(backend, reference=True), first, atol=1e-6)
-    assert (backend._reference is None) == bool(keys)
+    assert (not backend._references) == bool(keys)
 
 
 @pytest.mark.parametrize("recompute", [False, True])

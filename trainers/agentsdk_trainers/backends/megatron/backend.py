@@ -15,16 +15,16 @@ from megatron.core.tensor_parallel.random import initialize_rng_tracker
 from torch import Tensor, nn
 
 from agentsdk.config import Base, Config
-from agentsdk.engines.base import Weights
+from agentsdk.errors import ConfigError
 from agentsdk.models.devices import HOST, find_device
 from agentsdk.models.pretrained import load_architecture
+from agentsdk.models.weights import LocalWeights, Weights
 from agentsdk_trainers.backends.base import Loss, Scores
 from agentsdk_trainers.backends.megatron import transfer
 from agentsdk_trainers.backends.megatron.layout import Piece
 from agentsdk_trainers.backends.megatron.model import TreeModel
 from agentsdk_trainers.backends.megatron.optimizer import MOMENTS, ShardedAdamW
 from agentsdk_trainers.backends.megatron.support import check_supported
-from agentsdk_trainers.backends.transformers.local import LocalWeights
 from agentsdk_trainers.packing.pack import Pack
 
 T = TypeVar("T")
@@ -115,8 +115,10 @@ class MegatronBackend:
 
     @functools.cached_property
     def _reference(self) -> TreeModel:
-        model = self._build()
-        transfer.read_pretrained(model.pieces(), self._base.first)
+        model, reference = self._build(), self._base.first.reference()
+        if reference.lora:
+            raise ConfigError("On Megatron, the KL reference cannot be an adapter. Merge it first.")
+        transfer.read_pretrained(model.pieces(), reference)
         return model
 
     def _state(self, copies: bool) -> Iterator[Piece]:

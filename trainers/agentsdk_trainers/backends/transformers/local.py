@@ -2,25 +2,21 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from agentsdk.config import Base, Config
-from agentsdk.engines.base import NamedTensors, Weights
 from agentsdk.models.devices import HOST, find_device
 from agentsdk.models.loading import load_model, named_weights, use_policy
 from agentsdk.models.saving import load_tensors, save_tensors
+from agentsdk.models.weights import LocalWeights, NamedTensors, Weights
 from agentsdk_trainers.backends.base import Loss, Scores
 from agentsdk_trainers.backends.transformers.pack_model import PackModel
 from agentsdk_trainers.backends.transformers.sharing_check import check_sharing
 from agentsdk_trainers.packing.pack import Floats, Pack
-
-T = TypeVar("T")
 
 
 class LocalBackend:
@@ -34,7 +30,7 @@ class LocalBackend:
         self.dtype = self.device.dtype(config.trainer.dtype)
         self.base_dtype = torch.float32 if base.trains_all_weights else self.dtype
         self._packed = self._load(base) if model is None else self._for_packs(model.eval())
-        self._reference: PackModel | None = None
+        self._references: dict[str, PackModel] = {}
         self.model: nn.Module | None = self._packed.model
         self.shares_prefixes = check_sharing(self._packed, base.context_length)
         self._optimizers = {
@@ -50,8 +46,7 @@ class LocalBackend:
     def score(
         self, policy: str, packs: Sequence[Pack], *, reference: bool = False, entropy: bool = False
     ) -> list[Scores]:
-        packed = self._first_loaded() if reference else self._packed
-        adapter = None if reference else policy
+        packed, adapter = self._reference(policy) if reference else (self._packed, policy)
         with torch.no_grad(), use_policy(packed.model, adapter), packed.running():
             scores = [packed(pack, entropy) for pack in packs]
         return [
@@ -91,7 +86,7 @@ class LocalBackend:
 
     def close(self) -> None:
         self._optimizers.clear()
-        self._reference = None
+        self._references.clear()
 
     def _load(self, base: Base) -> PackModel:
         return self._for_packs(load_model(base, self.device, self.base_dtype, self.config.seed))
@@ -123,14 +118,15 @@ class LocalBackend:
                     totals[name] += metric
         return dict(totals)
 
-    def _first_loaded(self) -> PackModel:
-        """The base itself if only adapters train; else a frozen copy, loaded at its first use."""
-        if not self.base.trains_all_weights:
-            return self._packed
-        if self._reference is None:
-            self._reference = self._load(self.base.frozen())
-            self._reference.as_tree = self.shares_prefixes
-        return self._reference
+    def _reference(self, policy: str) -> tuple[PackModel, str | None]:
+        """A model and its adapter: the bare base, or else a copy that is loaded on first use."""
+        reference = self.base[policy].reference()
+        if not self.base.trains_all_weights and reference.reference_source == self.base.model:
+            return self._packed, None
+        if policy not in self._references:
+            self._references[policy] = self._load(Base({policy: reference}))
+            self._references[policy].as_tree = self.shares_prefixes
+        return self._references[policy], policy
 
     def _named_weights(self, policy: str) -> dict[str, nn.Parameter]:
         return named_weights(self._packed.model, policy)
@@ -148,19 +144,6 @@ class LocalBackend:
                 state[f"{policy}.{name}"] = weight.detach()
                 state |= {f"{policy}.{name}.{key}": value for key, value in moments.items()}
         return state
-
-
-@dataclass(frozen=True)
-class LocalWeights:
-    """`Weights` whose tensors are in this process."""
-
-    tensors: Callable[[], NamedTensors]
-
-    def stream(self) -> NamedTensors:
-        return self.tensors()
-
-    def send(self, consumer: Callable[[NamedTensors], T]) -> T:
-        return consumer(self.tensors())
 
 
 def _to_array(values: Tensor) -> Floats:
