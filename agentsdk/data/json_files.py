@@ -32,8 +32,8 @@ def read_json_lines(path: Path) -> Iterator[tuple[str, Any]]:
 def read_json(path: Path) -> Iterator[tuple[str, Any]]:
     """An array of records, records one after another, or one object that wraps the array."""
     text = read_text(path, JSON_DOCUMENT)
-    lines = enumerate(text.split("\n"), 1)
-    any(warn_of_lost_latex(line, f"{path}, line {number}") for number, line in lines)
+    lines = enumerate(re.finditer(".*\n?", text), 1)
+    any(warn_of_lost_latex(line[0], f"{path}, line {number}") for number, line in lines)
     records = _records(text, path, 1)
     first = list(itertools.islice(records, 2))
     is_one_object = len(first) == 1 and text.lstrip().startswith("{")
@@ -69,7 +69,9 @@ def _records(text: str, path: Path, first_line: int) -> Iterator[tuple[str, Any]
         except json.JSONDecodeError as error:
             place = f"{path}, line {first_line + error.lineno - 1}"
             hint = " Write each backslash twice, as in \\\\sqrt." * ("escape" in error.msg)
-            cause = f"{error.msg}, column {error.colno}"
+            hint += " JSON allows no comma before a }." * text.startswith("}", error.pos)
+            found = text[error.pos : error.pos + 20].partition("\n")[0]
+            cause = f"{error.msg}, at {found!r} in column {error.colno}"
             raise DataError(f"{place}: not JSON ({cause}).{hint}") from error
         except RecursionError:
             raise DataError(f"{path}, line {line}: {ROW.too_deep()}.") from None

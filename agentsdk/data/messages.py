@@ -22,7 +22,7 @@ def conversation(row: Row) -> list[Row] | None:
     if "messages" in row:
         return read_messages(dict(row), "messages")
     turns = decoded(row.get("conversations"), "conversations", _MESSAGES)
-    if not isinstance(turns, list) or not turns or not all(map(_is_turn, turns)):
+    if not isinstance(turns, list) or not any(map(_is_turn, turns)):
         return None
     messages = _tidied(turns, "conversations")
     if isinstance(row.get("system"), str) and row["system"] and messages[0]["role"] != "system":
@@ -53,7 +53,7 @@ def _tidied(turns: list[Any], column: str) -> list[Row]:
     messages: list[Row] = []
     unanswered: list[Row] = []
     for turn in (decoded(turn, column) for turn in plain(turns)):
-        if _is_turn(turn) and "role" not in turn:
+        if isinstance(turn, dict) and "from" in turn and "role" not in turn:
             turn = _from_sharegpt(turn, len(messages), unanswered)
         messages.append(_message(turn, column))
     return messages
@@ -65,7 +65,7 @@ def _is_turn(turn: object) -> bool:
 
 def _from_sharegpt(turn: Row, number: int, unanswered: list[Row]) -> Row:
     """ShareGPT does not link a result to its call, so results answer the calls in order."""
-    speaker, value = str(turn.pop("from")).strip().lower(), turn.pop("value")
+    speaker, value = str(turn.pop("from")).strip().lower(), turn.pop("value", None)
     message = turn | {"role": _SPEAKERS.get(speaker, speaker), "content": value}
     if speaker == "function_call":
         calls = decoded(value, "a function_call")

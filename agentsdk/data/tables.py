@@ -25,7 +25,7 @@ class _Line(NamedTuple):
     delimiter: str
     cells: list[str]
     width: int
-    """The number of cells up to the last that is filled."""
+    """The number of cells that are filled."""
     known: int
     """The number of known column names. All names for the prompt count as one."""
     follows_gap: bool
@@ -34,11 +34,15 @@ class _Line(NamedTuple):
 def read_table(path: Path) -> Iterator[tuple[str, dict[str, str]]]:
     """Each record with its place."""
     csv.field_size_limit(max(csv.field_size_limit(), ROW.size))
-    header = _find_header(list(itertools.islice(read_lines(path, ROW), _LINES_TO_SEARCH)))
-    if header is None:
+    lines = list(itertools.islice(read_lines(path, ROW), _LINES_TO_SEARCH))
+    if (header := _find_header(lines)) is None:
         return
     if header.line > 1:
         logger.warning(f"{path}: line {header.line} is the header; what is above it is skipped.")
+    if _may_be_title(header, lines):
+        logger.warning(
+            f"{path}: line {header.line} is taken as the header. If it is a title, delete it."
+        )
     records = _read_cells(path, header)
     place, written = next(records)
     names = [cell.strip() for cell in written]
@@ -64,10 +68,12 @@ def _find_header(lines: list[str]) -> _Line | None:
 
 
 def _is_title(line: _Line, below: list[_Line]) -> bool:
+    if not line.cells[0] and below[0].cells[0].isdigit():  # pandas' index has no name
+        return False
     if any(other.known > line.known and other.width > line.width for other in below):
         return True
     if line.known:
-        return False
+        return line.width == 1 < below[0].width and _names(line.cells) <= _names(below[0].cells)
     if line.width == 1 < max(other.width for other in below):
         # A single column may hold semicolons or bars without quotes.
         return (
@@ -76,20 +82,26 @@ def _is_title(line: _Line, below: list[_Line]) -> bool:
     return any(other.known > 1 and (other.follows_gap or other in below[:2]) for other in below)
 
 
+def _may_be_title(header: _Line, lines: list[str]) -> bool:
+    below = (line for mark in _DELIMITERS for line in _split(lines[header.line :], mark))
+    return not header.known and any(
+        line.known > 1 or (line.line == len(header.cells) == 1 < line.width) for line in below
+    )
+
+
 def _split(lines: list[str], delimiter: str) -> Iterator[_Line]:
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     line, is_gap = 1, False
     with contextlib.suppress(csv.Error):  # reported, with its line, when the file is read
         for cells in reader:
-            names = KNOWN_COLUMNS & set(map(column_name, cells))
-            known = len({name in PROMPT_COLUMNS or name for name in names})
-            if width := _width(cells):
+            known = len({name in PROMPT_COLUMNS or name for name in _names(cells)})
+            if width := sum(bool(cell.strip()) for cell in cells):
                 yield _Line(line, delimiter, cells, width, known, is_gap)
             line, is_gap = reader.line_num + 1, not width
 
 
-def _width(cells: list[str]) -> int:
-    return max((number for number, cell in enumerate(cells, 1) if cell.strip()), default=0)
+def _names(cells: list[str]) -> frozenset[str]:
+    return KNOWN_COLUMNS.intersection(map(column_name, cells))
 
 
 def _read_cells(path: Path, header: _Line) -> Iterator[tuple[str, list[str]]]:
@@ -127,11 +139,12 @@ def _check_quotes(cells: list[str], delimiter: str, place: str) -> None:
 
 
 def _record(names: list[str], cells: list[str], place: str) -> dict[str, str]:
-    width = _width(names)
+    width = max((number for number, name in enumerate(names, 1) if name), default=0)
     if len(cells) < width or "".join(cells[width:]).strip():
         raise DataError(
-            f"{place}: {len(cells)} cell(s) under a header of {width}. Give every row each "
-            "column, and put quotes around text that holds the separator or a line break."
+            f"{place}: {len(cells)} cell(s), starting with {cells[0]!r:.30}, under a header of "
+            f"{width}. Give every row each column, and put quotes around text that holds the "
+            "separator or a line break."
         )
     # pandas writes its index as a column with no name.
     pairs = enumerate(zip(names[:width], cells, strict=False), 1)

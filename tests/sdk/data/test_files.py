@@ -77,6 +77,8 @@ def test_any_way_of_saving_gives_the_same_rows(read, name, habit):
         ("a.csv", "Problems;\n;\n" + table(delimiter=";") + ";\n"),
         ("a.csv", "Problems, hard ones, 2026\n" + table(delimiter=";")),
         ("a.csv", "Exported by,Kim\n" + table()),
+        ("a.csv", "By,Kim\nDate,2026\nVersion,2\n\n" + table()),
+        ("a.csv", ",Problems\n" + table()),
         ("a.csv", table([(*pair, "") for pair in PAIRS], ("question", "answer", ""))),
         ("a.csv", table(PAIRS[:1]) + "\ufeff" + table(PAIRS[1:])),
         ("a.json", json_lines()),
@@ -124,6 +126,13 @@ def test_a_later_row_does_not_become_the_header(read, rows):
     assert [[row[name] for name in header] for row in read("a.csv", table(cells, header))] == cells
 
 
+def test_a_first_line_that_may_be_a_title_is_pointed_out(read, caplog):
+    assert read("a.csv", ",word\n0,answer\n") == [{"column_1": "0", "word": "answer"}]
+    assert not caplog.text
+    assert read("a.csv", "Games\nboard;turn\n") == [{"Games": "board;turn"}]
+    assert "line 1 is taken as the header. If it is a title" in caplog.text
+
+
 def test_stray_quotes_in_a_csv_are_pointed_out(read, caplog):
     read("stray.csv", 'question,answer\n"Open,1\nb,2\nsize 5",3\n')
     assert "stray.csv, line 2: quotes join 3 lines" in caplog.text
@@ -157,6 +166,9 @@ def test_large_integers_keep_their_digits(read):
     ("name", "content", "message"),
     [
         ("a.jsonl", '{"a": 1}\n\n{"a": \n', "a.jsonl, line 3: not JSON"),
+        ("a.jsonl", '```json\n{"a": 1}', "line 1: not JSON.*at '```json'"),
+        ("a.jsonl", '{"a": 1,}', "no comma before"),
+        ("a.json", '{"conversations": [{"from": "human"}, {"from": "gpt", "value": "7"}]}', "text"),
         ("a.jsonl", '{"a": 1}\n7\n', "line 2: a row must map"),
         ("a.jsonl", '{"label": 1, "label": 2}', "line 1: the key 'label' appears twice"),
         ("a.jsonl", '{"label": 1, "Label": 2}', "line 1: two columns are named 'label'"),
