@@ -15,6 +15,8 @@ FinishReason = Literal["stop", "length", "context"]
 
 TOOL_COMPONENT = "tool"
 """The sum of a chat's tool rewards, so a chat without it has 0 and lacks nothing."""
+TURN_COMPONENT = "turns"
+"""The sum of a chat's turn rewards."""
 
 
 class CalledFunction(TypedDict):
@@ -117,6 +119,10 @@ class Turn:
         end: Index after the last token.
         temperature: The sampling temperature.
         finish_reason: Why the reply ended, as in `Reply`.
+        reward: The sum of what `reward_turn` gave this reply, or None.
+        state: A digest of what the reply answered, by which `gigpo` finds its peers.
+        advantage: The mean advantage of its trained tokens, or None if it was not trained.
+        baseline: What its return was compared with, under an estimator that compares turns.
 
     Example:
         replies = [sample.token_ids[turn.start : turn.end] for turn in sample.turns]
@@ -126,6 +132,10 @@ class Turn:
     end: int
     temperature: float
     finish_reason: FinishReason
+    reward: float | None = None
+    state: str | None = field(default=None, compare=False)
+    advantage: float | None = None
+    baseline: "Baseline | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,7 +179,7 @@ class Sample:
         train: False for an untrained chat.
         messages: The conversation up to the last reply.
         rewards: The chat's reward components.
-        advantage: Set by the trainer, or None if the sample was not trained.
+        advantage: The mean advantage of its trained tokens, or None if it was not trained.
 
     Example:
         trained = [token for token, on in zip(sample.token_ids, sample.loss_mask) if on]
@@ -196,6 +206,12 @@ class Sample:
     """What each trained token's loss is multiplied by in its optimizer step."""
     columns: dict[str, list[float]] = field(default_factory=dict)
     """Named values, one for each token with mask 1. A loss finds them in `Tokens.columns`."""
+    replies: list[int] = field(default_factory=list)
+    """The index in `messages` of each of its own replies, as against examples and history."""
+    truncated: bool = False
+    """A reply of a chat was cut off. A policy behind an API has no `turns` that could say so."""
+    inherited_replies: int = 0
+    """How many replies its chat took over from the same role, as a fork."""
 
     @property
     def temperatures(self) -> list[float]:

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
 
-from agentsdk.agent.chat import Chat, Prompt, as_messages, last_asked
+from agentsdk.agent.chat import Chat, Prompt, as_messages, last_asked, last_to_reply
 from agentsdk.agent.grading import Reward, present
 from agentsdk.agent.scope import Endpoint, Scope
 from agentsdk.agent.token_level import TokenLevel
-from agentsdk.agent.transcript import NOT_GIVEN, Transcript, given_components
+from agentsdk.agent.transcript import NOT_GIVEN, Transcript, drop_turn_reward, given_components
 from agentsdk.common.numbers import UNGRADED
 from agentsdk.common.registry import Registry
 from agentsdk.common.seeds import derive_seed
@@ -167,6 +167,23 @@ class Agent:
             self.reward("critic", after - before, format=1.0)
         """
         self._scope.by_role.setdefault(role, {}).update(given_components(score, components))
+
+    def reward_turn(self, role: str, score: float, state: object = None) -> None:
+        """Reward a role's last reply, also where it was recorded at an endpoint.
+
+        Args:
+            role: The role to reward.
+            score: A finite number.
+            state: As in `Chat.reward_turn`.
+
+        Example:
+            await client.chat.completions.create(model="any", messages=messages)
+            self.reward_turn("player", 0.5)
+        """
+        if chat := last_to_reply(self._scope, role):
+            chat.reward_turn(score, state)
+        else:
+            drop_turn_reward(role)
 
     def log(self, **figures: float | str) -> None:
         """Record figures and texts that are not trained on.

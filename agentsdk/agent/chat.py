@@ -7,7 +7,7 @@ from typing import cast
 
 from agentsdk.agent.scope import Scope
 from agentsdk.agent.token_log import TokenLog
-from agentsdk.agent.transcript import Transcript
+from agentsdk.agent.transcript import Transcript, count_turns
 from agentsdk.common.blame import Service
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Sampling
@@ -57,6 +57,7 @@ class Chat(Transcript):
         self._schemas = [tool.schema for tool in self._tools.values()]
         if any(tool.gives_reward for tool in self._tools.values()):
             self._tool_reward = 0.0  # so that no call counts as 0, and not as absent
+        self._inherited_replies = 0
         self._replying = False
         self._asked_at = 0  # the rollout's count of replies when this chat was last asked
         self.last_reply: Reply | None = None
@@ -168,6 +169,8 @@ class Chat(Transcript):
                 self.last_reply = await self._sample(self._policy, sampling, prefill)
         finally:
             self._replying = False
+        if self.last_reply.finish_reason == "length":
+            self._samples[-1].truncated = True
         return self.last_reply
 
     async def call_tools(self, reply: Reply) -> list[ToolResult]:
@@ -251,7 +254,9 @@ class Chat(Transcript):
 
     def _new_sample(self, part: int) -> Sample:
         names = (self._scope.rollout.rollout_id, self.id, self.role, self._policy.name)
-        return Sample(*names, [], [], [], [], [], part, self.train)
+        return Sample(
+            *names, [], [], [], [], [], part, self.train, inherited_replies=self._inherited_replies
+        )
 
     async def _note_full_context(self, tokens: int, limit: int) -> None:
         rollout = self._scope.rollout
@@ -282,6 +287,7 @@ class Mark:
     def __init__(self, chat: Chat) -> None:
         self.chat = chat
         self._position = chat._log.position
+        self._replies = chat._inherited_replies + count_turns(chat._log.samples)
 
     @property
     def sample(self) -> Sample:
@@ -298,6 +304,7 @@ class Mark:
         train = chat._wants_training if train is None else train
         messages = chat._log.messages[:count]
         fork = Chat(chat._scope, chat_id, role, messages, chat._tools.values(), train)
+        fork._inherited_replies = self._replies if role == chat.role else 0
         # Another policy may have another tokenizer; then the fork starts from the messages.
         if getattr(fork._policy, "template", None) is getattr(chat._policy, "template", None):
             fork._log.inherit(self._position)
@@ -330,6 +337,12 @@ def last_asked(chats: Iterable[Chat], scope: Scope) -> Reply | None:
     """By the order of asking, not of finishing. An agent's own chats go before its sub-agents'."""
     ranked = sorted(chats, key=lambda chat: (chat._scope is scope, chat._asked_at))
     return next((chat.last_reply for chat in reversed(ranked) if chat.last_reply), None)
+
+
+def last_to_reply(scope: Scope, role: str) -> Transcript | None:
+    """By the order of asking. Of samples added as ids, which have none, the one added last."""
+    replied = [chat for chat in scope.transcripts() if chat.role == role and chat._samples]
+    return max(reversed(replied), key=lambda chat: getattr(chat, "_asked_at", 0), default=None)
 
 
 def as_messages(prompt: object) -> list[Message]:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
 from agentsdk.policies.instructions import with_instruction
@@ -102,6 +103,7 @@ class TokenLog:
             self.messages.pop()
         self.add([message])
         sample.messages = self.messages[:]
+        sample.replies.append(len(self.messages) - 1)
         self._ids, self._covered, self._turn = sample.token_ids, len(self.messages), _LastTurn()
         self.replies += 1
         return sample
@@ -111,12 +113,15 @@ class TokenLog:
     ) -> None:
         """Add a reply with its tokens, which are trained unless they were picked greedily."""
         assert generation.finish_reason != "abort"
+        state = _state(self.messages[self._covered :])
         sample = self.record(message, prompt)
         start, count = len(sample.token_ids), len(generation.token_ids)
         trained = sample.train and temperature > 0
         sample.token_ids += generation.token_ids
         sample.loss_mask += [int(trained)] * count
-        sample.turns.append(Turn(start, start + count, temperature, generation.finish_reason))
+        sample.turns.append(
+            Turn(start, start + count, temperature, generation.finish_reason, state=state)
+        )
         if trained:
             sample.logprobs += generation.logprobs
             sample.versions += generation.versions
@@ -195,3 +200,9 @@ def given_samples(
         given = Generation(ids, [math.nan] * len(ids), "stop", [0] * len(ids))
         log.record_sampled(message, prompt, given, temperature=1.0)
     return log.samples
+
+
+def _state(added: list[Message]) -> str | None:
+    """By role and text alone, since the ids of tool calls differ from chat to chat."""
+    words = [word for message in added for word in (message["role"], message["content"])]
+    return f"{derive_seed(*words):x}" if words else None

@@ -18,7 +18,9 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 
 class AlgorithmConfig(Section):
     name: str = "grpo"
-    """The advantage estimator: `grpo`, `gdpo`, `dr_grpo` (mean only), `rloo`, or your own."""
+    """Advantage estimator: `grpo`, `gdpo`, `dr_grpo`, `rloo`, `turn`, `gigpo`, `none` or yours."""
+    gamma: float = Field(1.0, ge=0, le=1)
+    """Discount factor per turn, for the `turn` and `gigpo` estimators."""
     reward_weights: dict[str, float] = {}
     """A weight for each reward component. Once any is set, the others are only logged."""
     whiten: Literal["rollout", "token"] = "rollout"

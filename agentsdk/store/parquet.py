@@ -24,12 +24,23 @@ _VERSION_KEY = b"agentsdk.format"
 _TEXT, _INT, _FLOAT = pa.string(), pa.int64(), pa.float64()
 _JSON = pa.large_string()  # text in the file, but a type of its own here
 _FIGURES = pa.map_(_TEXT, _FLOAT)
-_TURN = pa.struct({"start": _INT, "end": _INT, "temperature": _FLOAT, "finish_reason": _TEXT})
 _BASELINE = pa.struct(
     {"pool": _TEXT, "reward": _FLOAT, "mean": _FLOAT, "std": _FLOAT, "rollouts": _INT}
 )
 _CALLS = pa.struct(
     {"calls": _INT, "errors": _INT, "timeouts": _INT, "seconds": _FLOAT, "error": _TEXT}
+)
+_TURN = pa.struct(
+    {
+        "start": _INT,
+        "end": _INT,
+        "temperature": _FLOAT,
+        "finish_reason": _TEXT,
+        "reward": _FLOAT,
+        "state": _TEXT,
+        "advantage": _FLOAT,
+        "baseline": _BASELINE,
+    }
 )
 SAMPLE = pa.struct(
     {
@@ -50,6 +61,9 @@ SAMPLE = pa.struct(
         "baselines": pa.map_(_TEXT, _BASELINE),
         "loss_weight": _FLOAT,
         "columns": pa.map_(_TEXT, pa.list_(_FLOAT)),
+        "replies": pa.list_(pa.int32()),
+        "truncated": pa.bool_(),
+        "inherited_replies": _INT,
     }
 )
 SCHEMA = pa.schema(
@@ -124,7 +138,9 @@ def _encoder(kind: pa.DataType) -> Callable[[Any], Any]:
     """Makes a value what pyarrow takes for the type `kind`. Lists of integers are not copied."""
     if pa.types.is_struct(kind):
         fields = {field.name: _encoder(field.type) for field in kind}
-        return lambda record: {name: to(getattr(record, name)) for name, to in fields.items()}
+        return lambda record: (
+            record and {name: to(getattr(record, name)) for name, to in fields.items()}
+        )
     if pa.types.is_map(kind):
         encode = _encoder(kind.item_type)
         return lambda mapping: [(_text(key), encode(item)) for key, item in mapping.items()]
@@ -146,7 +162,9 @@ def _decoder(kind: pa.DataType) -> Callable[[Any], Any]:
     """Undoes `_encoder`."""
     if pa.types.is_struct(kind):
         record, fields = _RECORDS[kind], {field.name: _decoder(field.type) for field in kind}
-        return lambda row: record(**{name: fields[name](item) for name, item in row.items()})
+        return lambda row: (
+            row and record(**{name: fields[name](item) for name, item in row.items()})
+        )
     if pa.types.is_map(kind):
         decode = _decoder(kind.item_type)
         return lambda pairs: {key: decode(item) for key, item in pairs}

@@ -1,6 +1,6 @@
-from .algorithms.advantages import Batch as Batch
 from .algorithms.advantages import assign_advantages as assign_advantages
 from .algorithms.advantages import register_estimator as register_estimator
+from .algorithms.batch import Batch as Batch
 from .algorithms.loss import Tokens as Tokens
 from .algorithms.loss import register_loss as register_loss
 from .backends import open_backend as open_backend

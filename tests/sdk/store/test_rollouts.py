@@ -28,7 +28,12 @@ figures = st.dictionaries(texts, floats, max_size=2)
 samples = every_field(
     Sample,
     logprobs=st.lists(floats, max_size=4),
-    turns=st.lists(every_field(Turn, finish_reason=st.just("length")), max_size=2),
+    turns=st.lists(
+        every_field(
+            Turn, finish_reason=st.just("length"), baseline=st.none() | every_field(Baseline)
+        ),
+        max_size=2,
+    ),
     messages=st.lists(st.dictionaries(texts, texts | st.lists(st.none() | integers)), max_size=2),
     columns=st.dictionaries(texts, st.lists(floats, max_size=4), max_size=2),
     baselines=st.dictionaries(texts, every_field(Baseline), max_size=2),

@@ -1,114 +1,26 @@
-"""Rewards to advantages. A baseline belongs to a group and a role, and counts a rollout once."""
+"""Rewards to advantages: the estimators, and how their values reach the samples."""
 
-import math
-from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from agentsdk.common.registry import Registered, Registry
 from agentsdk.config import AlgorithmConfig, Config
 from agentsdk.errors import RunError
-from agentsdk.records import Baseline, Rollout
+from agentsdk.records import Rollout
+from agentsdk_trainers.algorithms.batch import Batch, Values
 from agentsdk_trainers.algorithms.scoring import ScoredChat, check_components, score_chats
-
-Values = NDArray[np.float64]
-
-
-@dataclass(frozen=True, slots=True)
-class Comparison:
-    """One value a chat. All are 0 for a chat whose role lacks the component."""
-
-    reward: Values
-    mean: Values
-    std: Values
-    rollouts: Values
-    rollout_mean: Values
-    """The mean over the compared chats of the chat's own rollout."""
-
-    @property
-    def normalized(self) -> Values:
-        return (self.reward - self.mean) / (self.std + 1e-6)
-
-
-@dataclass(frozen=True, slots=True)
-class Batch:
-    """What an estimator is given: one policy's scored chats of one step.
-
-    Attributes:
-        chats: Each has its `rollout`, `role`, `samples`, reward `components` and `total`.
-        config: The `algorithm.*` keys.
-
-    Example:
-        def above_mean(batch: Batch):
-            total = batch.compare()
-            return np.maximum(total.reward - total.mean, 0)
-    """
-
-    chats: list[ScoredChat]
-    config: AlgorithmConfig
-
-    def compare(self, component: str | None = None) -> Comparison:
-        """Compare each chat's reward with those of its group and role, and record the baseline.
-
-        Args:
-            component: The reward component to compare. By default the weighted total.
-
-        Returns:
-            Arrays with one value per chat: `reward`, the baseline's `mean` and `std`, and
-            `normalized`, which is the GRPO advantage.
-
-        Example:
-            advantages = batch.compare("accuracy").normalized
-        """
-        table = np.zeros((len(self.chats), 5))
-        for pool, members in self._pools(component):
-            chats = [self.chats[i] for i in members]
-            rewards = np.array([c.components[component] if component else c.total for c in chats])
-            mean, variance, rollouts = _moments(rewards, _rollout_shares(chats))
-            ids = np.array([chat.rollout.rollout_id for chat in chats])
-            for i, chat, reward in zip(members, chats, rewards.tolist(), strict=True):
-                baseline = Baseline(pool, reward, mean, math.sqrt(variance), rollouts)
-                own = reward + np.mean(rewards[ids == chat.rollout.rollout_id] - reward)
-                table[i] = reward, mean, baseline.std, rollouts, own
-                for sample in chat.samples:
-                    sample.baselines[component or "total"] = baseline
-        return Comparison(*table.T)
-
-    def whiten(self, values: Values) -> Values:
-        """Shift and scale to mean 0 and variance 1 over the whole batch.
-
-        Args:
-            values: One value per chat. `algorithm.whiten` says whether each rollout or each token
-                counts once.
-
-        Example:
-            advantages = batch.whiten(batch.compare().normalized)
-        """
-        tokens = np.array([chat.tokens for chat in self.chats], dtype=np.float64)
-        counts = tokens if self.config.whiten == "token" else _rollout_shares(self.chats)
-        mean, variance, _ = _moments(values, counts)
-        # Rounding error in a mean of 0 would give signal to groups that have none.
-        return (values - (0.0 if abs(mean) < 1e-12 else mean)) / math.sqrt(variance + 1e-8)
-
-    def _pools(self, component: str | None) -> Iterator[tuple[str, list[int]]]:
-        pools = defaultdict(list)
-        for i, chat in enumerate(self.chats):
-            if component is None or component in chat.components:
-                pool = "all roles" if self.config.pool_roles else chat.role
-                pools[chat.rollout.group_id, pool].append(i)
-        return ((pool, members) for (_, pool), members in pools.items())
-
+from agentsdk_trainers.algorithms.turns import set_advantages
 
 Estimator = Callable[[Batch], Values]
-"""Gives one advantage for each chat of the batch."""
+"""Gives one advantage for each chat of the batch, for each turn, or for each trained token."""
 ESTIMATORS: Registry[Estimator] = Registry("estimator")
 
 
 def register_estimator(name: str) -> Callable[[Registered], Registered]:
-    """Register a function that takes a `Batch` and returns one advantage per chat.
+    """Register a function that takes a `Batch` and returns a flat array of advantages.
+
+    The array has a value for each of `batch.chats`, each of `batch.turns` or each trained token.
 
     Args:
         name: The value of `algorithm.name` that selects it.
@@ -147,6 +59,23 @@ def gdpo(batch: Batch) -> Values:
     return batch.whiten(summed)
 
 
+@ESTIMATORS.register_builtin("turn")
+def by_turn(batch: Batch) -> Values:
+    return batch.compare_turns(lambda turn: f"turn {turn.number}").normalized
+
+
+@ESTIMATORS.register_builtin("gigpo")
+def gigpo(batch: Batch) -> Values:
+    by_state = batch.compare_turns(lambda turn: f"state {turn.state}")
+    return batch.per_turn(batch.compare().normalized) + by_state.normalized
+
+
+@ESTIMATORS.register_builtin("none")
+def no_advantage(batch: Batch) -> Values:
+    """For learning from a teacher alone, with rewards that are only logged."""
+    return np.zeros(len(batch.chats))
+
+
 def assign_advantages(rollouts: Sequence[Rollout], config: Config) -> dict[str, float]:
     """Fill in `advantage` and `baselines` on the samples. Those left out of training keep None.
 
@@ -163,41 +92,45 @@ def assign_advantages(rollouts: Sequence[Rollout], config: Config) -> dict[str, 
     """
     scoring = score_chats(rollouts, config)
     check_components(rollouts, scoring, config)
-    for chat, advantage in _estimate(scoring.chats, config.algorithm):
-        for sample in chat.samples:
-            sample.advantage = advantage
+    for chat, values in _estimate(scoring.chats, config.algorithm):
+        ends = np.cumsum([len(sample.logprobs) for sample in chat.samples])
+        for sample, own in zip(chat.samples, np.split(values, ends[:-1]), strict=True):
+            set_advantages(sample, own)
+            if not len(own) and (values == values[0]).all():
+                sample.advantage = float(values[0])  # a part with nothing to train shows its chat's
     return {"reward/absent_chats": scoring.absent}
 
 
 def has_signal(group: Sequence[Rollout], config: Config) -> bool:
     """Whether this group, taken alone, gives any chat an advantage."""
     chats = score_chats(group, config).chats
-    return any(advantage != 0 for _, advantage in _estimate(chats, config.algorithm))
+    return any(values.any() for _, values in _estimate(chats, config.algorithm))
 
 
 def _estimate(
     chats: list[ScoredChat], config: AlgorithmConfig
-) -> Iterator[tuple[ScoredChat, float]]:
+) -> Iterator[tuple[ScoredChat, Values]]:
+    """Each chat with an advantage for each of its trained tokens."""
     estimator = ESTIMATORS.resolve(config.name)
     for policy in dict.fromkeys(chat.samples[0].policy for chat in chats):
-        own = [chat for chat in chats if chat.samples[0].policy == policy]
-        advantages = np.asarray(estimator(Batch(own, config)), dtype=np.float64)
-        if advantages.shape != (len(own),) or not np.isfinite(advantages).all():
-            raise RunError(
-                f"The estimator {config.name!r} must give one finite advantage for each of "
-                f"{len(own)} chats, but gave {advantages}."
-            )
-        yield from zip(own, advantages.tolist(), strict=True)
+        batch = Batch([chat for chat in chats if chat.samples[0].policy == policy], config)
+        values = _by_token(np.asarray(estimator(batch), dtype=np.float64), batch)
+        ends = np.cumsum([chat.tokens for chat in batch.chats])
+        yield from zip(batch.chats, np.split(values, ends[:-1]), strict=True)
 
 
-def _rollout_shares(chats: Sequence[ScoredChat]) -> Values:
-    """1/k for each of a rollout's k chats."""
-    siblings = Counter(chat.rollout.rollout_id for chat in chats)
-    return np.array([1 / siblings[chat.rollout.rollout_id] for chat in chats])
-
-
-def _moments(values: Values, counts: Values) -> tuple[float, float, int]:
-    """Mean, unbiased variance and size of a population that holds each value `counts` times."""
-    size = round(counts.sum())
-    mean = values[0] + counts @ (values - values[0]) / size  # exact where all values are equal
-    return float(mean), float(counts @ (values - mean) ** 2 / max(size - 1, 1)), size
+def _by_token(values: Values, batch: Batch) -> Values:
+    """Each chat has a turn and each turn a token, so equal counts mean the same thing."""
+    tokens = [chat.tokens for chat in batch.chats]
+    if np.isfinite(values).all():
+        if values.shape == (len(batch.chats),):
+            return np.repeat(values, tokens)
+        if values.shape == (sum(tokens),):
+            return values
+        if values.shape == (len(batch.turns),):
+            return np.repeat(values, [turn.tokens for turn in batch.turns])
+    raise RunError(
+        f"The estimator {batch.config.name!r} must give one finite advantage for each of "
+        f"{len(batch.chats)} chats, {len(batch.turns)} turns or {sum(tokens)} trained tokens, "
+        f"but gave {values}."
+    )

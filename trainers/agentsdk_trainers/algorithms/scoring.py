@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from agentsdk.common.log import warn_once
 from agentsdk.config import Config
 from agentsdk.errors import RunError, did_you_mean
-from agentsdk.records import TOOL_COMPONENT, Rewards, Rollout, Sample, total_reward
+from agentsdk.records import TOOL_COMPONENT, TURN_COMPONENT, Rewards, Rollout, Sample, total_reward
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,20 +47,21 @@ def score_chats(rollouts: Sequence[Rollout], config: Config) -> Scoring:
             name for rollout, parts in peers if rollout.status == "ok" for name in parts[0].rewards
         }
         expected = sorted(given.intersection(weights) if weights else given)
+        sums = {TOOL_COMPONENT: 0.0} | ({TURN_COMPONENT: 0.0} if _rewards_turns(peers) else {})
         for rollout, parts in peers:
             if rollout.status != "ok":
                 if failure_reward is not None and parts[0].rewards:
                     components = {n: parts[0].rewards.get(n, failure_reward) for n in expected}
                     chats.append(ScoredChat(rollout, parts, components, failure_reward))
                 continue
-            rewards = {TOOL_COMPONENT: 0.0} | parts[0].rewards
+            rewards = sums | parts[0].rewards
             components = {name: rewards[name] for name in expected if name in rewards}
             total = total_reward(components, weights)
             if total is not None and len(components) == len(expected):
                 chats.append(ScoredChat(rollout, parts, components, total))
                 continue
             absent += 1
-            if components.keys() - {TOOL_COMPONENT}:
+            if components.keys() - sums.keys():
                 lacking = next(name for name in expected if name not in components)
                 incomplete.append(f"role {parts[0].role!r} has the reward component {lacking!r}")
     return Scoring(chats, absent, incomplete)
@@ -76,7 +77,7 @@ def check_components(rollouts: Sequence[Rollout], scoring: Scoring, config: Conf
         for name in sample.rewards
     }
     for name in config.algorithm.reward_weights:
-        if given and name not in given and name != TOOL_COMPONENT:
+        if given and name not in given and name not in (TOOL_COMPONENT, TURN_COMPONENT):
             raise RunError(
                 f"algorithm.reward_weights names {name!r}, but no chat of the step has that reward "
                 f"component. They have {', '.join(sorted(given))}.{did_you_mean(name, given)}"
@@ -90,6 +91,11 @@ def check_components(rollouts: Sequence[Rollout], scoring: Scoring, config: Conf
         if share > config.rollout.max_failure_rate:
             raise RunError(message)
         warn_once(message)
+
+
+def _rewards_turns(peers: list[tuple[Rollout, list[Sample]]]) -> bool:
+    """False where `turns` is a component of the user's own, which a chat can lack."""
+    return any(turn.reward is not None for _, parts in peers for s in parts for turn in s.turns)
 
 
 def _by_group_and_role(rollouts: Sequence[Rollout]) -> Iterator[list[tuple[Rollout, list[Sample]]]]:

@@ -12,6 +12,7 @@ from agentsdk.config import DEFAULT_POLICY, Config
 from agentsdk.errors import RunError
 from agentsdk.records import Rollout, Sample
 from agentsdk_trainers.algorithms.loss import SAMPLE_COLUMN, Objective, loss_weights
+from agentsdk_trainers.algorithms.turns import token_advantages
 from agentsdk_trainers.backends.base import Backend, Scores
 from agentsdk_trainers.packing.pack import Floats, Pack
 from agentsdk_trainers.packing.trees import build_packs
@@ -148,9 +149,10 @@ class Trainer:
         mode, max_tokens = self.config.algorithm.aggregation, self.config.sampling.max_tokens
         for sample, weight in zip(samples, loss_weights(samples, mode, max_tokens), strict=True):
             sample.loss_weight = weight
-        run = [s for s in samples if s.advantage or not self._objective.zero_without_advantage]
+        skip = self._objective.zero_without_advantage
+        run = [s for s in samples if not skip or any(token_advantages(s))]
         columns = {
-            "advantage": [np.full(len(s.logprobs), s.advantage, np.float32) for s in run],
+            "advantage": [np.array(token_advantages(s), np.float32) for s in run],
             "weight": [np.full(len(s.logprobs), s.loss_weight, np.float32) for s in run],
             "engine": [np.array(s.logprobs, np.float32) for s in run],
             **{SAMPLE_COLUMN + name: [_column(s, name) for s in run] for name in names},

@@ -1,0 +1,85 @@
+"""A chat's rewards, turn by turn."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from agentsdk.common.seeds import derive_seed
+from agentsdk.config import AlgorithmConfig
+from agentsdk.records import TURN_COMPONENT, Baseline, Sample
+from agentsdk_trainers.algorithms.scoring import ScoredChat
+
+ADVANTAGE_COLUMN = "advantage"
+_DIGITS = 12  # equal returns, summed in another order, must still give no signal
+
+
+@dataclass(frozen=True, slots=True)
+class ScoredTurn:
+    """A reply with tokens to train: `sample.turns[place]`."""
+
+    chat: ScoredChat
+    sample: Sample
+    place: int
+    number: int
+    """Counts the chat's replies from 1, with those that a fork inherited from the same role."""
+    reward: float
+    """Weighted. The last reply also has the rest of the chat's total."""
+    return_to_go: float
+    """Its reward and the later ones, discounted by `algorithm.gamma`."""
+
+    @property
+    def tokens(self) -> int:
+        turn = self.sample.turns[self.place]
+        return sum(self.sample.loss_mask[turn.start : turn.end])
+
+    @property
+    def state(self) -> str:
+        """`Turn.state`, or else a digest of the tokens between the reply before and this one."""
+        turns = self.sample.turns
+        turn, start = turns[self.place], turns[self.place - 1].end if self.place else 0
+        return turn.state or f"{derive_seed(*self.sample.token_ids[start : turn.start]):x}"
+
+    def record(self, baseline: Baseline) -> None:
+        self.sample.turns[self.place] = replace(self.sample.turns[self.place], baseline=baseline)
+
+
+def score_turns(chat: ScoredChat, config: AlgorithmConfig) -> list[ScoredTurn]:
+    """An untrained reply is left out, but its reward counts in the returns of earlier ones."""
+    places = [(sample, place) for sample in chat.samples for place in range(len(sample.turns))]
+    weight = config.reward_weights.get(TURN_COMPONENT, 0.0) if config.reward_weights else 1.0
+    weight *= chat.rollout.status == "ok"  # a failure has `failure_reward` and nothing else
+    rewards = [weight * (sample.turns[place].reward or 0.0) for sample, place in places]
+    rewards[-1] = chat.total - sum(rewards[:-1])
+    backwards = accumulate(reversed(rewards), lambda later, reward: reward + config.gamma * later)
+    returns = [round(value, _DIGITS) for value in backwards][::-1]
+    first = chat.samples[0].inherited_replies + 1
+    turns = (
+        ScoredTurn(chat, sample, place, first + t, rewards[t], returns[t])
+        for t, (sample, place) in enumerate(places)
+    )
+    return [turn for turn in turns if turn.tokens]
+
+
+def token_advantages(sample: Sample) -> Sequence[float]:
+    """One for each trained token."""
+    return sample.columns.get(ADVANTAGE_COLUMN, [sample.advantage or 0.0] * len(sample.logprobs))
+
+
+def set_advantages(sample: Sample, by_token: ArrayLike) -> None:
+    """Give the sample and its turns their means. Only values that differ need a column."""
+    values = np.asarray(by_token, np.float64)
+    sample.advantage = _mean(values)
+    sample.columns.pop(ADVANTAGE_COLUMN, None)
+    if (values != values[:1]).any():
+        sample.columns[ADVANTAGE_COLUMN] = values.tolist()
+    ends = np.cumsum([sum(sample.loss_mask[turn.start : turn.end]) for turn in sample.turns])
+    parts = zip(sample.turns, np.split(values, ends.astype(int)), strict=False)
+    sample.turns = [replace(turn, advantage=_mean(part)) for turn, part in parts]
+
+
+def _mean(values: np.ndarray) -> float | None:
+    """Exact where all values are equal."""
+    return float(values[0] + np.mean(values - values[0])) if len(values) else None
