@@ -12,6 +12,7 @@ import anyio
 import orjson
 
 from agentsdk.agent.grading import Components, Grader, Reward
+from agentsdk.agent.overlong import add_overlong_penalty
 from agentsdk.agent.transcript import Transcript, scored_samples
 from agentsdk.common.calls import Calls, Failure
 from agentsdk.common.log import warn_once
@@ -160,7 +161,10 @@ class Scope:
                 continue
             layers = [scope.returned for scope in scopes if child.train]
             layers += [s.by_role[child.role] for s in scopes if child.role in s.by_role]
-            yield from scored_samples(child, layers)
+            parts = list(scored_samples(child, layers))
+            if not self.rollout.evaluation:
+                add_overlong_penalty(parts, self.rollout.runner.config)
+            yield from parts
 
 
 def _canonical(content: object) -> bytes:

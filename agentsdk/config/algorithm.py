@@ -13,6 +13,7 @@ Aggregation = Literal[
     "seq-mean-token-sum",
     "seq-mean-token-sum-norm",
 ]
+OVERLONG_COMPONENT = "overlong"
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
 
@@ -23,6 +24,10 @@ class AlgorithmConfig(Section):
     """Discount factor per turn, for the `turn` and `gigpo` estimators."""
     reward_weights: dict[str, float] = {}
     """A weight for each reward component. Once any is set, the others are only logged."""
+    overlong_buffer: int = Field(0, ge=0)
+    """DAPO's overlong penalty starts this many tokens before `sampling.max_tokens`. 0 is off."""
+    overlong_penalty: float = Field(1.0, ge=0)
+    """The overlong penalty of a reply that reaches `sampling.max_tokens`."""
     whiten: Literal["rollout", "token"] = "rollout"
     """What counts once when GDPO whitens the batch."""
     pool_roles: bool = False

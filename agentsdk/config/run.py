@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from agentsdk.config.algorithm import AlgorithmConfig, OptimConfig
+from agentsdk.config.algorithm import OVERLONG_COMPONENT, AlgorithmConfig, OptimConfig
 from agentsdk.config.data import DataConfig
 from agentsdk.config.policy import DEFAULT_POLICY, Base, ModelKeys, PolicyConfig
 from agentsdk.config.rollout import EvalConfig, RolloutConfig, Sampling
@@ -106,6 +106,18 @@ class Config(ModelKeys):
             for role in policy.roles or (name,):
                 if played.setdefault(role, name) != name:
                     raise ValueError(f"the role {role!r} is given to {played[role]} and to {name}")
+        return self
+
+    @model_validator(mode="after")
+    def _overlong_buffer_fits(self) -> Self:
+        buffer, weights = self.algorithm.overlong_buffer, self.algorithm.reward_weights
+        if buffer > self.sampling.max_tokens:
+            raise ValueError("algorithm.overlong_buffer cannot be larger than sampling.max_tokens")
+        if buffer and weights and OVERLONG_COMPONENT not in weights:
+            raise ValueError(
+                "algorithm.reward_weights leaves out the overlong penalty. "
+                f"Add algorithm.reward_weights.{OVERLONG_COMPONENT}=1"
+            )
         return self
 
     def all_policies(self) -> dict[str, PolicyConfig]:

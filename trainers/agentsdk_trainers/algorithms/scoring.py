@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from agentsdk.common.log import warn_once
 from agentsdk.config import Config
+from agentsdk.config.algorithm import OVERLONG_COMPONENT
 from agentsdk.errors import RunError, did_you_mean
 from agentsdk.records import TOOL_COMPONENT, TURN_COMPONENT, Rewards, Rollout, Sample, total_reward
 
@@ -61,7 +62,7 @@ def score_chats(rollouts: Sequence[Rollout], config: Config) -> Scoring:
                 chats.append(ScoredChat(rollout, parts, components, total))
                 continue
             absent += 1
-            if components.keys() - sums.keys():
+            if components.keys() - {*sums, OVERLONG_COMPONENT}:
                 lacking = next(name for name in expected if name not in components)
                 incomplete.append(f"role {parts[0].role!r} has the reward component {lacking!r}")
     return Scoring(chats, absent, incomplete)
