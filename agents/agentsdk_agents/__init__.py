@@ -2,8 +2,10 @@
 
 from agentsdk_agents.debate import Debate
 from agentsdk_agents.planner import Planner
+from agentsdk_agents.rewards.exact_match import exact_match_reward
 from agentsdk_agents.rewards.math import math_reward
 from agentsdk_agents.rewards.rlla import rlla_reward
+from agentsdk_agents.search import SearchAgent
 from agentsdk_agents.single_turn import SingleTurnAgent
 from agentsdk_agents.solver_rewriter_selector import SolverRewriterSelector
 from agentsdk_agents.tool_agent import ToolAgent
@@ -11,9 +13,11 @@ from agentsdk_agents.tool_agent import ToolAgent
 __all__ = [
     "Debate",
     "Planner",
+    "SearchAgent",
     "SingleTurnAgent",
     "SolverRewriterSelector",
     "ToolAgent",
+    "exact_match_reward",
     "math_reward",
     "rlla_reward",
 ]
