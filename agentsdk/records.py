@@ -178,6 +178,7 @@ class Sample:
         turns: Where the replies are.
         train: False for an untrained chat.
         messages: The conversation up to the last reply.
+        tools: The schemas of the tools that the chat offered.
         rewards: The chat's reward components.
         advantage: The mean advantage of its trained tokens, or None if it was not trained.
 
@@ -212,6 +213,7 @@ class Sample:
     """A reply of a chat was cut off. A policy behind an API has no `turns` that could say so."""
     inherited_replies: int = 0
     """How many replies its chat took over from the same role, as a fork."""
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def temperatures(self) -> list[float]:
@@ -267,6 +269,11 @@ class Rollout:
         evaluation: Whether it was part of an evaluation.
         logged: The figures of `Agent.log`.
         seconds: How long it took.
+        output: The text that `Agent.set_output` named, or else the last trained reply. None if
+            the rollout did not finish.
+        notes: The texts that `Agent.log` and the reward gave, by name. They are not scored.
+        fields: The row, as the agent got it. None in a run folder of format 1.
+        eval_set: The name of the row's set, where `data.eval` has several.
 
     Example:
         failures = [r.error for r in read_rollouts("runs/default") if r.status == "failed"]
@@ -295,6 +302,10 @@ class Rollout:
     """Why each failed tool call failed, by the call's id. A tool that raised has its traceback."""
     warnings: list[str] = field(default_factory=list)
     """What the operator should know, such as a prompt that left no room for a reply."""
+    output: str | None = None
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    fields: dict[str, Any] | None = None
+    eval_set: str | None = None
 
 
 def total_reward(rewards: Rewards, weights: Mapping[str, float]) -> float | None:

@@ -254,9 +254,9 @@ class Chat(Transcript):
 
     def _new_sample(self, part: int) -> Sample:
         names = (self._scope.rollout.rollout_id, self.id, self.role, self._policy.name)
-        return Sample(
-            *names, [], [], [], [], [], part, self.train, inherited_replies=self._inherited_replies
-        )
+        sample = Sample(*names, [], [], [], [], [], part, self.train)
+        sample.inherited_replies, sample.tools = self._inherited_replies, list(self._schemas)
+        return sample
 
     async def _note_full_context(self, tokens: int, limit: int) -> None:
         rollout = self._scope.rollout
@@ -343,6 +343,24 @@ def last_to_reply(scope: Scope, role: str) -> Transcript | None:
     """By the order of asking. Of samples added as ids, which have none, the one added last."""
     replied = [chat for chat in scope.transcripts() if chat.role == role and chat._samples]
     return max(reversed(replied), key=lambda chat: getattr(chat, "_asked_at", 0), default=None)
+
+
+def output_of(scope: Scope) -> str | None:
+    """What the agent named, or else its last trained reply, or else one that could have been."""
+    if scope.output is not None:
+        return scope.output
+    chats = [chat for chat in scope.transcripts() if isinstance(chat, Chat) and chat._asked_at]
+    for kind in ([c for c in chats if c.train], [c for c in chats if c._wants_training]):
+        if reply := last_asked(kind, scope):
+            return reply.text
+    # An agent that builds its own ids has samples, but no chats.
+    samples = [sample for chat in scope.transcripts() if chat.train for sample in chat._samples]
+    for sample in reversed(samples):
+        policy = scope.rollout.runner.policy_for(sample.role)
+        if sample.turns and isinstance(policy, Policy):
+            ids = sample.token_ids[sample.turns[-1].start : sample.turns[-1].end]
+            return policy.template.decode([i for i in ids if i not in policy.template.end_ids])
+    return None
 
 
 def as_messages(prompt: object) -> list[Message]:

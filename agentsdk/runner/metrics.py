@@ -24,7 +24,18 @@ def summarize(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> Metr
 def evaluation_metrics(
     rollouts: Sequence[Rollout], weights: Mapping[str, float], config: EvalConfig
 ) -> Metrics:
-    """The `eval/*` metrics. Each row weighs the same, and the standard error is over rows."""
+    """The `eval/*` metrics of all rows together, and `eval/set/NAME/*` of each named set."""
+    metrics = _evaluated(rollouts, weights, config)
+    for name in dict.fromkeys(rollout.eval_set for rollout in rollouts if rollout.eval_set):
+        own = _evaluated([r for r in rollouts if r.eval_set == name], weights, config)
+        metrics |= {key.replace("eval/", f"eval/set/{name}/", 1): own[key] for key in own}
+    return metrics
+
+
+def _evaluated(
+    rollouts: Sequence[Rollout], weights: Mapping[str, float], config: EvalConfig
+) -> Metrics:
+    """Each row weighs the same, and the standard error is over rows."""
     totals = [total_reward(rollout.rewards, weights) for rollout in rollouts]
     # A crash must not score better than a wrong answer, also where rewards are negative.
     worst = min([0.0, *(total for total in totals if total is not None)])

@@ -6,18 +6,19 @@ import statistics
 import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Self
 
 import anyio
 
 from agentsdk.agent.agent import AGENTS, Agent
-from agentsdk.agent.chat import Chat, keep_unanswered
+from agentsdk.agent.chat import Chat, keep_unanswered, output_of
 from agentsdk.agent.fields import accepted_fields
 from agentsdk.agent.grading import Grader, Reward, as_components, present
 from agentsdk.agent.scope import Endpoint, LiveRollout, Scope
 from agentsdk.common.log import warn_once
+from agentsdk.common.numbers import UNGRADED
 from agentsdk.common.seeds import derive_seed
 from agentsdk.common.threads import gather
 from agentsdk.config import DEFAULT_POLICY, Config, Sampling
@@ -31,6 +32,7 @@ from agentsdk.runner.roster import Roster
 if TYPE_CHECKING:
     from agentsdk.agent.endpoint.server import EndpointServer
     from agentsdk.data import Rows
+    from agentsdk.policies.api import ApiClient
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,22 @@ class Draw:
     row: int
     epoch: int
     fields: dict[str, Any]
+    eval_set: str | None = None
+    repeats: range | None = None
+    """Which rollouts of its group to run. By default, all."""
+    graded: bool = True
+    """False where the row has no answer to grade by."""
+
+    def group_seed(self, config: Config, evaluation: bool) -> int:
+        # Every evaluation has the same seeds, so that two differ by the weights alone.
+        return derive_seed(config.seed, "eval" if evaluation else self.epoch, self.row)
 
 
 class Runner:
-    """Use it with `async with`. `engines` has the engine of each policy that is not an api."""
+    """Use it with `async with`. `engines` has the engine of each policy that is not an api.
+
+    An `api_client` answers in place of every policy's own, as in a replay.
+    """
 
     def __init__(
         self,
@@ -53,6 +67,7 @@ class Runner:
         agent: type[Agent] | None = None,
         started: datetime,
         tokenizer: Any = None,
+        api_client: "ApiClient | None" = None,
     ) -> None:
         self.config = config
         self.agents = Roster(config, agent)
@@ -68,7 +83,7 @@ class Runner:
             if settings.api:
                 from agentsdk.policies.api import ApiClient
 
-                policy = ApiPolicy(name, settings, ApiClient(settings))
+                policy = ApiPolicy(name, settings, api_client or ApiClient(settings))
             else:
                 files = (settings.chat_template, settings.response_template)
                 key = repr((settings.model, files, settings.chat_template_kwargs))
@@ -125,8 +140,7 @@ class Runner:
 
     async def run_group(self, draw: Draw, *, step: int, evaluation: bool = False) -> list[Rollout]:
         size = self.config.eval.n if evaluation else self.config.rollout.n
-        # Every evaluation has the same seeds, so that two differ by the weights alone.
-        group_seed = derive_seed(self.config.seed, "eval" if evaluation else draw.epoch, draw.row)
+        group_seed = draw.group_seed(self.config, evaluation)
         group_id = f"eval{step}-{draw.row}" if evaluation else f"{draw.epoch}-{draw.row}"
         agent = self.agents.find(draw.fields.get("agent_name"))
         rollouts = [
@@ -140,16 +154,18 @@ class Runner:
                 seed=derive_seed(group_seed, repeat),
                 group_seed=group_seed,
             )
-            for repeat in range(size)
+            for repeat in draw.repeats or range(size)
         ]
-        return await gather(*(self._run(agent, Scope(r, "", draw.fields)) for r in rollouts))
+        return await gather(*(self._run(agent, Scope(r, "", draw.fields), draw) for r in rollouts))
 
-    async def _run(self, agent: type[Agent], scope: Scope) -> Rollout:
+    async def _run(self, agent: type[Agent], scope: Scope, draw: Draw) -> Rollout:
         live = scope.rollout
+        UNGRADED.set(not draw.graded)  # for this task alone
         source = scope.fields.get("data_source")
         rollout = Rollout(live.rollout_id, live.group_id, live.row, live.step, "ok")
         rollout.agent, rollout.evaluation = AGENTS.name_of(agent), live.evaluation
         rollout.data_source = None if source is None else str(source)
+        rollout.fields, rollout.eval_set = draw.fields, draw.eval_set
         await self.agents.shared(agent)
         async with self._slots:  # the clock starts when the rollout does, not while it queues
             began = time.perf_counter()
@@ -163,12 +179,15 @@ class Runner:
                 if isinstance(chat, Chat):
                     keep_unanswered(chat)
         self._settle(scope, rollout)
+        if not draw.graded:
+            _drop_rewards(rollout)
         return rollout
 
     def _settle(self, scope: Scope, rollout: Rollout) -> None:
         live = scope.rollout
         rollout.samples = list(scope.samples())
         rollout.logged = {name: statistics.fmean(values) for name, values in live.logged.items()}
+        rollout.notes = copy.deepcopy(live.texts)
         rollout.out_of_context = bool(live.without_room)
         rollout.calls, rollout.tool_errors = (
             copy.deepcopy(dict(live.calls.counts)),
@@ -176,6 +195,7 @@ class Runner:
         )
         rollout.warnings = live.notes[:]
         if rollout.status == "ok":
+            rollout.output = output_of(scope)
             returned = present(scope.returned)
             rollout.rewards = returned if scope.returned else _mean_over_chats(rollout.samples)
             if not rollout.samples:
@@ -199,6 +219,12 @@ def check_agents(config: Config, rows: "Rows", agent: type[Agent] | None = None)
     (roster := Roster(config, agent)).check(rows.fields_by_agent())
     if report := unreadable_answers(config, rows, roster, limit=1000):
         warn_once(report)
+
+
+def _drop_rewards(rollout: Rollout) -> None:
+    rollout.rewards = {}
+    for sample in rollout.samples:
+        sample.rewards, sample.turns = {}, [replace(turn, reward=None) for turn in sample.turns]
 
 
 def _mean_over_chats(samples: Sequence[Sample]) -> Rewards:

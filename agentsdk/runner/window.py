@@ -98,4 +98,4 @@ def read_draws(rows: Rows, places: Iterable[tuple[int, int]]) -> Iterator[Draw]:
     waiting = iter(places)
     while batch := list(itertools.islice(waiting, 256)):
         for (epoch, row), fields in zip(batch, rows.take(row for _, row in batch), strict=True):
-            yield Draw(row, epoch, fields)
+            yield Draw(row, epoch, fields, rows.set_of(row))

@@ -172,6 +172,7 @@ def _outline(rollout: Rollout, weights: dict[str, float]) -> Json:
 
 
 def _short_fields(record: Rollout | Sample, weights: dict[str, float]) -> Json:
-    names = [field.name for field in fields(record) if field.name not in _LONG_FIELDS]
+    unshown = (*_LONG_FIELDS, "fields", "tools")
+    names = [field.name for field in fields(record) if field.name not in unshown]
     values = {name: getattr(record, name) for name in names}
     return {**values, "reward": total_reward(record.rewards, weights)}

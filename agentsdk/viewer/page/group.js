@@ -44,6 +44,7 @@ async function describe(now, run) {
         html("h3", {}, "Why it did not finish"),
         html("pre", {}, rollout.error),
       ),
+    texts(rollout),
     sample
       ? [
           siblings(rollout, sample),
@@ -96,6 +97,8 @@ function heading(rollout, group) {
       fact("step", place().at),
       fact("row", rollout.row),
       rollout.agent ? fact("agent", rollout.agent) : null,
+      rollout.eval_set ? fact("set", rollout.eval_set) : null,
+      fact("id", rollout.rollout_id),
       fact("status", rollout.status),
       fact("seconds", number(rollout.seconds, 2)),
       fact("reward", number(rollout.reward)),
@@ -103,6 +106,14 @@ function heading(rollout, group) {
       figures(rollout.logged),
     ),
   );
+}
+
+// The output, where there are several chats to choose it from, and what was logged as text.
+function texts({ output, notes, samples }) {
+  const named = Object.entries(notes);
+  if (output != null && samples.length > 1) named.unshift(["output", [output]]);
+  const entry = ([name, values]) => [html("h3", {}, name), values.map((v) => html("pre", {}, v))];
+  return named.length > 0 && html("section", "card texts", named.map(entry));
 }
 
 function siblings({ samples }, chosen) {

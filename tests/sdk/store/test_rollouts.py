@@ -35,6 +35,7 @@ samples = every_field(
         max_size=2,
     ),
     messages=st.lists(st.dictionaries(texts, texts | st.lists(st.none() | integers)), max_size=2),
+    tools=st.lists(st.dictionaries(texts, texts), max_size=2),
     columns=st.dictionaries(texts, st.lists(floats, max_size=4), max_size=2),
     baselines=st.dictionaries(texts, every_field(Baseline), max_size=2),
 )
@@ -44,6 +45,8 @@ rollouts = every_field(
     samples=st.lists(samples, max_size=2),
     calls=st.dictionaries(texts, every_field(CallCounts), max_size=2),
     tool_errors=st.dictionaries(texts, texts, max_size=2),
+    notes=st.dictionaries(texts, st.lists(texts, max_size=2), max_size=2),
+    fields=st.none() | st.dictionaries(texts, texts | integers, max_size=2),
     warnings=st.lists(texts, max_size=2),
 )
 
