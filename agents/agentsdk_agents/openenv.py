@@ -1,0 +1,160 @@
+"""An agent that plays an OpenEnv environment, over that server's WebSocket protocol."""
+
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import anyio
+from pydantic import BaseModel, Field
+
+from agentsdk import Agent, EngineError, Message, register
+
+Json = dict[str, Any]
+_POLL_SECONDS = 0.2
+_BAD_ACTION = ("VALIDATION_ERROR", "EXECUTION_ERROR")
+
+
+@dataclass(frozen=True)
+class _Server:
+    http: aiohttp.ClientSession
+    action_schema: Json
+
+    @property
+    def text_field(self) -> str | None:
+        """The one field of an action, if that is text: then a reply is the action as it is."""
+        fields = self.action_schema["properties"]
+        only = next(iter(fields)) if len(fields) == 1 else None
+        return only if only and fields[only].get("type") == "string" else None
+
+
+@register("openenv")
+class OpenEnvAgent(Agent):
+    """Plays one episode of an OpenEnv server. Each step's reward is the reward of that turn.
+
+    A row may have a prompt, which opens the chat, and `reset`, the arguments of the reset.
+
+    Example:
+        options = {"url": "http://127.0.0.1:8000", "max_turns": 6}
+        agentsdk.evaluate({**config, "agent": "openenv", "agent_options": options})
+    """
+
+    class Options(BaseModel):
+        url: str = Field(pattern="^https?://")
+        max_turns: int = Field(16, ge=1)
+        observation: str | None = None  # the field to show the policy; by default all, as JSON
+        step_timeout: float = Field(60.0, gt=0)
+        queue_timeout: float = Field(600.0, gt=0)  # seconds to wait while the server is full
+
+    @classmethod
+    @asynccontextmanager
+    async def lifespan(cls, options: Options) -> AsyncIterator[_Server]:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as http:
+            async with _service(options), http.get(f"{options.url.rstrip('/')}/schema") as page:
+                page.raise_for_status()
+                schema = (await page.json())["action"]
+            fields = {k: v for k, v in schema.get("properties", {}).items() if k != "metadata"}
+            yield _Server(http, schema | {"properties": fields})
+
+    async def run(
+        self,
+        sampling_params: dict[str, Any],
+        *,
+        raw_prompt: list[Message] | None = None,
+        reset: Json | None = None,
+        **fields: Any,
+    ) -> None:
+        # The rollouts of a group are compared with each other, so they get the same episode.
+        reset = {"seed": self.group_rng.randrange(2**31)} | (reset or {})
+        async with self._episode(reset) as (socket, step):
+            chat = self.chat("player", self._opening(raw_prompt or [], self._shown(step)))
+            for _ in range(self.options.max_turns):
+                reply = await chat.reply(sampling_params)
+                if reply.finish_reason == "context":
+                    break
+                step = await self._act(socket, reply.text)
+                self.log(bad_action="error" in step)
+                chat.reward_turn(float(step.get("reward") or 0))  # most steps of a game give none
+                if step.get("done"):
+                    break
+                chat.add("user", self._shown(step))
+
+    @asynccontextmanager
+    async def _episode(
+        self, reset: Json
+    ) -> AsyncIterator[tuple[aiohttp.ClientWebSocketResponse, Json]]:
+        """A connection is one environment. A server that has no free one closes it at once."""
+        deadline = time.monotonic() + self.options.queue_timeout
+        while True:
+            async with AsyncExitStack() as stack:
+                async with _service(self.options):
+                    connecting = self.shared.http.ws_connect(f"{self.options.url.rstrip('/')}/ws")
+                    socket = await stack.enter_async_context(connecting)
+                kind, data = await self._exchange(socket, "reset", reset)
+                if kind == "observation":
+                    yield socket, data
+                    return
+            if data.get("code") != "CAPACITY_REACHED" or time.monotonic() > deadline:
+                raise EngineError(f"The OpenEnv server cannot start an episode: {data['message']}")
+            await anyio.sleep(_POLL_SECONDS)
+
+    async def _act(self, socket: aiohttp.ClientWebSocketResponse, text: str) -> Json:
+        """An action that cannot be read, or that the environment refuses, costs a turn."""
+        field = self.shared.text_field
+        try:
+            action = (
+                {field: text} if field else json.JSONDecoder().raw_decode(text, text.index("{"))[0]
+            )
+        except (ValueError, RecursionError):
+            return {"error": "Reply with one JSON object."}
+        kind, data = await self._exchange(socket, "step", action)
+        if kind == "observation":
+            return data
+        if data.get("code") not in _BAD_ACTION:
+            raise EngineError(f"The OpenEnv server failed: {data['message']}")
+        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in data.get("errors", ())]
+        return {"error": "; ".join(problems) or data["message"]}
+
+    async def _exchange(
+        self, socket: aiohttp.ClientWebSocketResponse, kind: str, data: Json
+    ) -> tuple[str, Json]:
+        async with _service(self.options):
+            await socket.send_json({"type": kind, "data": data})
+            answer = await socket.receive()
+        if answer.type is not aiohttp.WSMsgType.TEXT:
+            raise EngineError("The OpenEnv server closed the connection during an episode.")
+        body = answer.json()
+        return body["type"], body["data"]
+
+    def _opening(self, prompt: list[Message], observation: str) -> list[Message]:
+        parts = [observation]
+        if not self.shared.text_field:
+            schema = json.dumps(self.shared.action_schema, ensure_ascii=False)
+            parts.append(f"Reply with one action, as JSON that follows this schema: {schema}")
+        if prompt and prompt[-1]["role"] == "user":  # some templates take no two in a row
+            prompt, parts = prompt[:-1], [prompt[-1]["content"], *parts]
+        return [*prompt, {"role": "user", "content": "\n\n".join(parts)}]
+
+    def _shown(self, step: Json) -> str:
+        if "error" in step:
+            return f"Error: {step['error']}"
+        shown = {name: value for name, value in step["observation"].items() if name != "metadata"}
+        if self.options.observation or len(shown) == 1:
+            shown = shown[self.options.observation or next(iter(shown))]
+        return shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
+
+
+@asynccontextmanager
+async def _service(options: OpenEnvAgent.Options) -> AsyncIterator[None]:
+    """A server that fails or hangs is not the policy's fault, which `EngineError` says."""
+    try:
+        with anyio.fail_after(options.step_timeout):
+            yield
+    except TimeoutError:
+        message = f"The OpenEnv server gave no answer within {options.step_timeout:g} s."
+        raise EngineError(message) from None
+    except (aiohttp.ClientError, ConnectionError) as error:
+        raise EngineError(f"The OpenEnv server cannot be reached: {error}") from error

@@ -1,0 +1,105 @@
+"""The real OpenEnv server, which needs an older `mcp` and so a Python environment of its own."""
+
+import os
+import signal
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from anyio.to_thread import run_sync
+
+from agentsdk import RunError, load_config, read_rollouts
+from agentsdk.testing import run_agent, run_group
+from agentsdk_trainers import train
+from tests import ROOT
+from tests.servers import Server
+
+EXAMPLE = ROOT / "examples" / "openenv"
+SEVEN = {"reset": {"secret": 7}}
+
+
+@pytest.fixture(scope="module")
+def server():
+    python = os.environ.get("AGENTSDK_OPENENV_PYTHON")
+    if not python:
+        pytest.skip("AGENTSDK_OPENENV_PYTHON does not name a Python that has openenv")
+    with Server(python, EXAMPLE / "server.py") as server:
+        yield server
+
+
+def heard(sample):
+    return [message["content"] for message in sample.messages if message["role"] == "user"]
+
+
+@pytest.mark.slow
+def test_step_rewards_are_turn_rewards_and_a_refused_action_costs_a_turn(server):
+    row, options = SEVEN | {"prompt": "Play."}, {"url": server.url}
+    (sample,) = run_agent("openenv", row, ["5", "what?", "9", "7"], agent_options=options).samples
+    assert heard(sample) == [
+        "Play.\n\nGuess my number, from 1 to 9. Reply with one digit.",
+        *("Higher.", "Error: That is no digit.", "Lower."),
+    ]
+    assert [turn.reward for turn in sample.turns] == [-0.1, 0, -0.1, 1]
+    assert sample.rewards == {"turns": pytest.approx(0.8)}
+
+
+@pytest.mark.slow
+def test_a_group_larger_than_the_server_queues_and_shares_one_episode(server):
+    keys = {"agent_options": {"url": server.url, "max_turns": 2}, "rollout": {"n": 20}}
+    group = run_group("openenv", {"prompt": "Play."}, "5", **keys)
+    assert [rollout.error for rollout in group] == [None] * 20
+    assert len({tuple(heard(rollout.samples[0])) for rollout in group}) == 1
+
+
+@pytest.mark.slow
+def test_the_example_trains_a_real_model(server, tmp_path):
+    small = ["steps=2", "rollout.prompts=1", "agent_options.max_turns=2", f"out={tmp_path}"]
+    config = load_config(EXAMPLE / "cpu.toml", [*small, f"agent_options.url={server.url}"])
+    metrics = train(config).metrics
+    assert max(line["rollout/logprob_gap"] for line in metrics) < 1e-3
+    assert metrics[-1]["actor/version"] >= 1
+    assert {rollout.status for rollout in read_rollouts(tmp_path)} == {"ok"}
+
+
+@pytest.mark.slow
+def test_a_server_that_hangs_or_dies_is_not_the_policys_fault(server):
+    options = {"url": server.url, "step_timeout": 3}
+    keys = {"agent_options": options, "rollout": {"n": 1, "failure_reward": -1, "retries": 0}}
+    for number, cause in ((signal.SIGSTOP, "no answer"), (signal.SIGKILL, "OpenEnv server")):
+
+        def script(prompt, request, number=number):
+            server.process.send_signal(number)
+            return "1"
+
+        (rollout,) = run_group("openenv", SEVEN, script, **keys)
+        assert (rollout.engine_failed, rollout.rewards) == (True, {})
+        assert cause in rollout.error
+        server.process.send_signal(signal.SIGCONT)
+    with pytest.raises(RunError, match="cannot be reached"):
+        run_group("openenv", SEVEN, "1", **keys)
+    server.start()
+
+
+@pytest.mark.anyio
+async def test_an_action_of_several_fields_is_read_as_json():
+    fields, actions = {"x": {"type": "integer"}, "y": {"type": "integer"}, "metadata": {}}, []
+
+    async def schema(request):
+        return web.json_response({"action": {"properties": fields}})
+
+    async def episode(request):
+        await (socket := web.WebSocketResponse()).prepare(request)
+        async for message in socket:
+            actions.append(message.json()["data"])
+            step = {"observation": {"a": 1, "b": "é"}, "reward": None, "done": len(actions) > 1}
+            await socket.send_json({"type": "observation", "data": step})
+        return socket
+
+    app = web.Application()
+    app.add_routes([web.get("/schema", schema), web.get("/ws", episode)])
+    async with TestServer(app, host="127.0.0.1") as fake:
+        script, options = ["north", 'Go {"x": 1, "y": 2}.'], {"url": str(fake.make_url(""))}
+        rollout = await run_sync(lambda: run_agent("openenv", SEVEN, script, agent_options=options))
+    opening, complaint = heard(rollout.samples[0])
+    assert opening.startswith('{"a": 1, "b": "é"}') and '"y": {"type": "integer"}}' in opening
+    assert (complaint, actions[1:]) == ("Error: Reply with one JSON object.", [{"x": 1, "y": 2}])
