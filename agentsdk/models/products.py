@@ -6,9 +6,10 @@ rate. So a process times both, once. They round differently: a run that must rep
 """
 
 import functools
-import timeit
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ _LEAST_WEIGHTS = 2**16
 """A smaller layer gains less than oneDNN's call costs."""
 _PACKED_BYTES = 2**31
 """The most memory for packed copies of weights. Further layers are multiplied as they are."""
-_DECODING_ROWS, _TRAINING_ROWS = 16, 256
+_DECODING_ROWS, _TRAINING_ROWS = 16, 128
 _GRADIENT_ROWS = 2048
 """Rows of a weight's gradient in one product, so that transposing its input stays in the cache."""
 
@@ -66,19 +67,26 @@ def decoding_forwards(model: nn.Module, dtype: torch.dtype, *, measure: bool) ->
     return forwards
 
 
-@contextmanager
-def replacing_forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+def replacing_forwards(
+    forwards: Mapping[nn.Module, Callable[..., Any]],
+) -> AbstractContextManager[None]:
     """Give modules other forward methods inside this block."""
-    before = {module: vars(module).get("forward") for module in forwards}
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
+    return overriding("forward", forwards)
+
+
+@contextmanager
+def overriding(name: str, values: Mapping[nn.Module, object]) -> Iterator[None]:
+    """Give modules another value of an attribute inside this block, unseen by `state_dict`."""
+    before = {module: vars(module)[name] for module in values if name in vars(module)}
+    for module, value in values.items():
+        vars(module)[name] = value
     try:
         yield
     finally:
-        for module, own in before.items():
-            del vars(module)["forward"]
-            if own is not None:
-                vars(module)["forward"] = own
+        for module in values:
+            del vars(module)[name]
+        for module, value in before.items():
+            vars(module)[name] = value
 
 
 @functools.cache
@@ -96,20 +104,20 @@ def fastest(products: tuple[Product, ...], dtype: torch.dtype, rows: int) -> Pro
 def measure_rates(
     products: tuple[Product, ...], dtype: torch.dtype, rows: int
 ) -> dict[Product, float]:
-    """Operations a second in the best of a few trials, which the products take by turns."""
-    # Few rows are bound by reading the weights, so those must not all fit a core's cache.
-    weights = torch.ones(max(1, 128 // rows), 1024, 1024, dtype=dtype)
-    states = torch.ones(rows, 1024, dtype=dtype)
+    """Operations a second in each product's fastest call. The products take turns.
 
-    def trial(product: Product) -> Callable[[], object]:
-        prepared = [product.prepare(weight) for weight in weights]
-        return lambda: [product.multiply(states, weight, None) for weight in prepared]
-
-    trials = [trial(product) for product in products]
-    seconds = [[timeit.timeit(trial, number=1) for trial in trials] for _ in range(8)]
-    operations = 2 * rows * weights.numel()
-    by_product = zip(products, zip(*seconds, strict=True), strict=True)
-    return {product: operations / min(own) for product, own in by_product}
+    A call is about a millisecond, so that on a busy machine some still run without interruption.
+    """
+    # Decoding is bound by reading the weights, so they must not stay in a core's cache.
+    weights, states = torch.ones(16, 1024, 512, dtype=dtype), torch.ones(rows, 512, dtype=dtype)
+    prepared = {product: list(map(product.prepare, weights)) for product in products}
+    least = dict.fromkeys(products, math.inf)
+    for turn in range(2 * len(weights)):
+        for product, own in prepared.items():
+            start = time.perf_counter()
+            product.multiply(states, own[turn % len(own)], None)
+            least[product] = min(least[product], time.perf_counter() - start)
+    return {product: 2 * rows * weights[0].numel() / least[product] for product in products}
 
 
 def _linear_layers(model: nn.Module) -> list[nn.Linear]:

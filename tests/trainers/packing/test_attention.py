@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
@@ -91,7 +93,7 @@ def test_blocks_are_few_and_read_only_what_they_see(samples, kind, keys, monkeyp
         blocks, "_attend", lambda *args: read.append(args[1].shape[2]) or attend(*args)
     )
     pack = one_pack(samples)
-    tree_attention(pack, HOST)(*inputs(pack), OPTIONS[kind])
+    tree_attention(pack, replace(HOST, accelerator=True))(*inputs(pack), OPTIONS[kind])
     assert read == keys
 
 

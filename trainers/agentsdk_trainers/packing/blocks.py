@@ -17,6 +17,8 @@ from agentsdk_trainers.packing.pack import Ints, Pack
 
 MIN_BLOCK, _MAX_BLOCK = 256, 1024
 """Queries a call: enough to fill a kernel, and few beside their keys, so that little is masked."""
+_MIN_HOST_BLOCK = 64
+"""A call costs a host next to nothing, so where few keys are seen, its blocks are smaller."""
 _MAX_KEPT_KEYS = 2048
 """A block with more keys is run again in the backward pass, which keeps memory linear."""
 
@@ -49,7 +51,9 @@ class _Plan:
         self, pack: Pack, device: Device, window: int | None, capped: bool, sinks: bool
     ) -> None:
         self._window = window
-        self._blocks = list(_blocks(pack, window, {} if capped or sinks else _chains(pack, window)))
+        chains = {} if capped or sinks else _chains(pack, window)
+        least = MIN_BLOCK if device.accelerator else _MIN_HOST_BLOCK
+        self._blocks = list(_blocks(pack, window, chains, least))
         # Capped attention would keep all its scores, so it is always run again.
         self._kept = [
             not capped and (block.chain or len(block.keys) <= _MAX_KEPT_KEYS)
@@ -112,7 +116,7 @@ def _attend(
     )
 
 
-def _blocks(pack: Pack, window: int | None, chains: dict[int, int]) -> Iterator[_Block]:
+def _blocks(pack: Pack, window: int | None, chains: dict[int, int], least: int) -> Iterator[_Block]:
     size = len(pack.tokens)
     chain_starts = np.array([*chains, size])
     start = 0
@@ -121,7 +125,7 @@ def _blocks(pack: Pack, window: int | None, chains: dict[int, int]) -> Iterator[
             stop = chains[start]
         else:
             seen = min(int(pack.positions[start]), window or size)
-            length = min(max(seen // 4, MIN_BLOCK), _MAX_BLOCK)
+            length = max(least, min(seen // 2, MIN_BLOCK), min(seen // 4, _MAX_BLOCK))
             stop = min(start + length, int(chain_starts[chain_starts.searchsorted(start)]))
         keys = np.concatenate([_seen_before(pack, start, stop, window), np.arange(start, stop)])
         yield _Block(start, stop, keys, start in chains)

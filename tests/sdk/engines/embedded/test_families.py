@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.families import every_family
 from tests.sdk.engines.embedded.support import (
     ask,
     assert_true_logprobs,
@@ -40,6 +41,14 @@ async def test_logprobs_are_those_of_transformers(tiny_model, caplog, family, de
     alone = family in ONE_AT_A_TIME or (deterministic and family in ALONE_IF_DETERMINISTIC)
     assert ("one request at a time" in caplog.text) == alone
     assert "whole sequence" not in caplog.text
+
+
+@every_family("Gemma 4")
+async def test_each_published_family_is_batched(family, name, caplog):
+    requests = branching_requests()
+    async with engine_for(str(family(name))) as engine:
+        assert_true_logprobs(engine._decoder.model, requests, await generate_all(engine, requests))
+    assert ("one request at a time" in caplog.text) == (name == "Llama 4")
 
 
 async def test_the_probe_finds_a_model_that_ignores_positions(tiny_model, caplog):

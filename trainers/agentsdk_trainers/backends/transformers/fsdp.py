@@ -41,6 +41,7 @@ class FsdpBackend(LocalBackend):
     def _load(self, base: Base) -> PackModel:
         model = load_model(base, HOST, _AS_STORED, self.config.seed)
         packed = self._for_packs(model)
+        packed.lean = False
         # The root takes the embeddings and the output layer, which may be one tensor.
         for unit in [*packed.layers, packed]:
             self._shard(unit)

@@ -57,6 +57,9 @@ class LocalBackend:
     def update(self, policy: str, packs: Sequence[Pack], loss: Loss, lr: float) -> dict[str, float]:
         optimizer = self._optimizers[policy]
         (group,) = optimizer.param_groups
+        # Made now, they do not end up scattered among freed activations, where they would keep
+        # the heap from being reused. The first step then also has the peak of every later one.
+        _start_moments(optimizer)
         try:
             metrics = self._total(self._backward(policy, packs, loss))
             gradients = [weight.grad for weight in group["params"] if weight.grad is not None]
@@ -134,16 +137,22 @@ class LocalBackend:
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
         for policy, optimizer in self._optimizers.items():
+            _start_moments(optimizer)
             for name, weight in self._named_weights(policy).items():
-                # AdamW makes its state at the first step, and a load needs it before.
-                moments = optimizer.state[weight] = optimizer.state[weight] or {
-                    "step": torch.zeros((), device=weight.device),
-                    "exp_avg": torch.zeros_like(weight),
-                    "exp_avg_sq": torch.zeros_like(weight),
-                }
                 state[f"{policy}.{name}"] = weight.detach()
+                moments = optimizer.state[weight]
                 state |= {f"{policy}.{name}.{key}": value for key, value in moments.items()}
         return state
+
+
+def _start_moments(optimizer: torch.optim.Optimizer) -> None:
+    """AdamW would make its state only within its first step."""
+    for weight in optimizer.param_groups[0]["params"]:
+        optimizer.state[weight] = optimizer.state[weight] or {
+            "step": torch.zeros((), device=weight.device),
+            "exp_avg": torch.zeros_like(weight),
+            "exp_avg_sq": torch.zeros_like(weight),
+        }
 
 
 def _to_array(values: Tensor) -> Floats:

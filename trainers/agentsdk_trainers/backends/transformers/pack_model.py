@@ -14,10 +14,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from agentsdk.errors import ConfigError
 from agentsdk.models.attention import AttentionOptions
 from agentsdk.models.devices import Device
-from agentsdk.models.products import replacing_forwards, training_forwards
+from agentsdk.models.products import overriding, replacing_forwards, training_forwards
 from agentsdk.models.segments import Segments
 from agentsdk.models.steering import Ancestry, prepare_steering, steering
 from agentsdk_trainers.backends.transformers.fusion import fused_forwards
+from agentsdk_trainers.backends.transformers.lean import saving_memory
 from agentsdk_trainers.packing.attention import tree_attention
 from agentsdk_trainers.packing.kernels import Kernels, checked_kernels
 from agentsdk_trainers.packing.logprobs import TokenScores, chunk_rows, token_scores
@@ -60,6 +61,8 @@ class PackModel(nn.Module):
         super().__init__()
         self.model, self.device, self.dtype = model, device, dtype
         self.as_tree = True
+        self.lean = not device.accelerator
+        """Whether to use `saving_memory`, which needs weights that are whole at all times."""
         self.last_tree: Ancestry | None = None
         prepare_steering(model)
         measure = not (deterministic or device.accelerator)
@@ -95,8 +98,11 @@ class PackModel(nn.Module):
 
     def forward(self, pack: Pack, entropy: bool = False) -> TokenScores:
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
-            hidden, output_type = self._run_tree(pack) if self.as_tree else self._run_padded(pack)
-            head = functools.partial(self._logits, output_type)
+            with ExitStack() as stack:
+                lean = self.lean and torch.is_grad_enabled()
+                weights = stack.enter_context(saving_memory(self.model)) if lean else {}
+                hidden, output_type = (self._run_tree if self.as_tree else self._run_padded)(pack)
+            head = functools.partial(self._logits, output_type, weights)
             return token_scores(head, hidden, pack, rows=self._rows, entropy=entropy)
 
     def _run_tree(self, pack: Pack) -> tuple[Tensor, type]:
@@ -120,10 +126,15 @@ class PackModel(nn.Module):
         hidden = output.last_hidden_state[self._tensor(row_of), self._tensor(pack.positions)]
         return hidden, type(output)
 
-    def _logits(self, output_type: type, hidden: Tensor) -> Tensor:
+    def _logits(
+        self, output_type: type, weights: dict[nn.Module, Tensor], hidden: Tensor
+    ) -> Tensor:
         """The model's own forward with its decoder cut out: any cap or scale is then its own."""
         output = output_type(last_hidden_state=hidden[None])
-        with replacing_forwards({self.model.get_decoder(): lambda *args, **kwargs: output}):
+        with (
+            replacing_forwards({self.model.get_decoder(): lambda *args, **kwargs: output}),
+            overriding("weight", weights),
+        ):
             unused_ids = self._tensor([[0]])
             logits: Tensor = self.model(input_ids=unused_ids, use_cache=False).logits
         return logits.squeeze(0)
