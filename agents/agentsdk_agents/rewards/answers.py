@@ -12,6 +12,7 @@ _SPACING = re.compile(r"\\(?:text|q?quad|[()[\] ,;])|[\s${}]")
 _OUTSIDE_FORMULA = re.compile(
     r"(?<![\\A-Za-z{])(?!sqrt|sin|cos|tan|log|pi)[A-Za-z]{2,}:?|\n|[.:] |(?<!\\)\$|\\[()[\]]"
 )
+_SQUARE_UNIT = re.compile(r"(?<=\d) (?:[a-z]{2,}|m)\^\{?[23]\}?")
 _BINDS_BEFORE = re.compile(r"(?:[\^{}/_]|\d:|[(\[][^()[\]A-Za-z]*\d ?, ?)$")
 _BINDS_AFTER = re.compile(r"[\^}_]|\\[a-z]|i\b| ?[-+] ?i\b")
 
@@ -51,6 +52,7 @@ def boxed(text: str) -> str | None:
 
 def last_number(text: str) -> str | None:
     """The last number; or the formula that it is part of, as 2 is of `x^2`, `(1, 2)` or `2i`."""
+    text = _SQUARE_UNIT.sub("", text)
     for last in list(NUMBER.finditer(text))[-1:]:
         before, after = text[: last.start()][-200:], text[last.end() :]
         if not _BINDS_BEFORE.search(before) and not _BINDS_AFTER.match(after):

@@ -75,6 +75,8 @@ ENDLESS = r"\boxed{9^{9^{9^{9}}}}"
         (r"\boxed{12\,500}", "512", 0),
         (r"\boxed{10\,000}", "10000", 1),
         ("It is –5", "5", 0),
+        ("It is 25 cm^2.", "25", 1),
+        ("It is 25 cm^2.", "2", 0),
         (r"\boxed{–5}", "−5", 1),
         ("The answer is (B).", "B", 1),
         ("The answer is (B).", r"\text{(C)}", 0),
