@@ -120,14 +120,19 @@ def evaluate(settings: Settings = None) -> None:
 
 @app.command()
 def data(files: list[str]) -> None:
-    """Print the rows as an agent gets them, as JSON Lines."""
+    """Print the rows as an agent gets them, as JSON Lines. Keys such as data.limit=3 may follow."""
     from agentsdk.cli import display
-    from agentsdk.data import load_rows
+    from agentsdk.config.loading import load_config
+    from agentsdk.data import load_data
 
+    keys = [word for word in files if word.startswith("data.") and "=" in word]
+    sources = [word for word in files if word not in keys]
+    config = load_config({"model": "unused", "data": {"train": sources}}, keys).data
+    escape = not (sys.stdout.encoding or "utf").lower().startswith("utf")
     try:
         with display.warnings():
-            for row in load_rows(files):
-                print(display.printable(json.dumps(row, ensure_ascii=False, default=str)))
+            for row in load_data(config, config.train):
+                print(display.printable(json.dumps(row, ensure_ascii=escape, default=str)))
         sys.stdout.flush()
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -101,7 +101,7 @@ def _parse(text: str, mode: str) -> list[Any]:
         latex = replace(
             latex, normalization_config=replace(latex.normalization_config, units=False)
         )
-    text = re.sub(r"(?<![A-Za-z])E(?=_)", r"\\Xi", text)  # the parser would take it for Euler's number
+    text = re.sub(r"(?<![A-Za-z])E(?=_)", r"\\Xi", text)  # or it is read as Euler's number
     forms = [latex, ExprExtractionConfig()]
     return list(parse(text, forms, extraction_mode=mode, parsing_timeout=None))
 

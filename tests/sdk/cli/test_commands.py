@@ -84,6 +84,13 @@ def test_data_prints_the_rows_as_an_agent_gets_them_and_as_plain_text(run):
     }
 
 
+def test_data_takes_the_keys_that_describe_the_columns(run):
+    Path("rows.csv").write_text("input,gold\n1+1?,2\n")
+    _, out = run("data", "rows.csv", "data.columns.prompt=input", "data.columns.answer=gold")
+    row = json.loads(out)
+    assert (row["raw_prompt"], row["answer"]) == ([{"role": "user", "content": "1+1?"}], "2")
+
+
 def test_help_and_version(run):
     assert run("--version") == (0, f"agentsdk {metadata.version('agentsdk')}\n")
     for command in ([], ["train"], ["view"]):
