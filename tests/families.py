@@ -4,11 +4,13 @@
 """
 
 import json
+import re
 from copy import deepcopy
 from dataclasses import dataclass, field
 
 import pytest
 
+from tests import ROOT
 from tests.tiny import tiny_tokenizer
 
 MEDIA_TOKENS = ("<|image|>", "<|video|>", "<|vision_start|>", "<|vision_end|>")
@@ -42,7 +44,8 @@ _GROUPED_EXPERTS = {
     "topk_group": 1,
     "first_k_dense_replace": 1,
 }
-_LATENT_ATTENTION = {
+_DEEPSEEK = {
+    "topk_method": "noaux_tc",
     "num_key_value_heads": 4,
     "head_dim": 16,
     "q_lora_rank": 32,
@@ -67,17 +70,29 @@ def _mrope(section, **more):
 
 
 _QWEN3_5 = _DELTA_NET | _mrope([2, 1, 1], partial_rotary_factor=0.25)
-_GEMMA4 = {
+_GEMMA4 = _WINDOW | _TIED | {"global_head_dim": 32, "final_logit_softcapping": 30.0}
+_SMALL_GEMMA4 = {
     "num_hidden_layers": 4,
-    "layer_types": ["sliding_attention", "full_attention"] * 2,
-    "sliding_window": 8,
+    "layer_types": _WINDOW["layer_types"] * 2,
     "num_kv_shared_layers": 2,
-    "global_head_dim": 32,
     "vocab_size_per_layer_input": 264,
     "hidden_size_per_layer_input": 8,
-    "final_logit_softcapping": 30.0,
 }
-_GRANITE = _TIED | {"embedding_multiplier": 3, "attention_multiplier": 0.1, "logits_scaling": 2}
+_LARGE_GEMMA4 = {
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
+_GRANITE = _TIED | {
+    "head_dim": 16,
+    "embedding_multiplier": 3,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2,
+}
 _TOWER = {
     "hidden_size": 32,
     "intermediate_size": 32,
@@ -99,6 +114,12 @@ _QWEN_VISION = {
     "video_token_id": _VIDEO,
     "vision_start_token_id": _START,
     "vision_end_token_id": _END,
+}
+_GEMMA4_VISION = {
+    "vision_config": _TOWER
+    | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
+    "image_token_id": _IMAGE,
+    "video_token_id": _VIDEO,
 }
 _IMAGE_INDEXES = {"image_token_index": _IMAGE, "boi_token_index": _START, "eoi_token_index": _END}
 
@@ -133,19 +154,10 @@ FAMILIES = {
         {"vision_config": _SMALL_IMAGES, "mm_tokens_per_image": 4, **_IMAGE_INDEXES},
         "Gemma3Processor",
     ),
-    "Gemma 4": Family(
-        "gemma4",
-        _GEMMA4 | _TIED,
-        {
-            "vision_config": _TOWER
-            | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 16},
-            "image_token_id": _IMAGE,
-            "video_token_id": _VIDEO,
-        },
-        "Gemma4Processor",
-    ),
+    "Gemma 4": Family("gemma4", _GEMMA4 | _SMALL_GEMMA4, _GEMMA4_VISION, "Gemma4Processor"),
+    "Gemma 4 MoE": Family("gemma4", _GEMMA4 | _LARGE_GEMMA4, _GEMMA4_VISION, "Gemma4Processor"),
     "GLM-4-MoE": Family("glm4_moe", _GROUPED_EXPERTS),
-    "DeepSeek-V3": Family("deepseek_v3", _GROUPED_EXPERTS | _LATENT_ATTENTION),
+    "DeepSeek-V3": Family("deepseek_v3", _GROUPED_EXPERTS | _DEEPSEEK),
     "gpt-oss": Family(
         "gpt_oss",
         _WINDOW | _LOCAL_EXPERTS | {"intermediate_size": 64, "max_position_embeddings": 131072},
@@ -224,3 +236,12 @@ def save_family(folder, name, dtype="float32", **overrides):
         processor = {"processor_class": family.processor}
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return folder
+
+
+def documented(name):
+    """The family's row of the table in docs/models.md, by the heads of the columns."""
+    lines = (ROOT / "docs" / "models.md").read_text().partition("\n| Family |")[2].split("\n\n")[0]
+    head, _, *rows = (re.split(r" *\| *", line.strip("| ")) for line in lines.splitlines())
+    table = {family: dict(zip(head, cells, strict=True)) for family, *cells in rows}
+    assert table.keys() == FAMILIES.keys()
+    return table[name]

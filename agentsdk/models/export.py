@@ -5,15 +5,16 @@ import itertools
 import json
 import re
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 from transformers.utils import CONFIG_NAME, cached_file
 
 from agentsdk.config import LoraConfig, PolicyConfig
 from agentsdk.errors import RunError
+from agentsdk.models.layout import Layout, layout_of
 from agentsdk.models.pretrained import load_architecture, load_tokenizer, side_files
 from agentsdk.models.shards import write_shards
 from agentsdk.models.stored import ADAPTER_PREFIX, adapter_rank, as_stored
@@ -64,7 +65,7 @@ def _write_weights(policy: PolicyConfig, folder: Path, tensors: NamedTensors) ->
     """Runs where the tensors are, and writes the config that describes them too."""
     try:
         if policy.lora:
-            _write_adapter(policy, policy.lora, dict(tensors), folder)
+            _write_adapter(policy, policy.lora, tensors, folder)
         else:
             _write_model(policy, tensors, folder)
     except SafetensorError as error:
@@ -83,11 +84,11 @@ def _write_model(policy: PolicyConfig, tensors: NamedTensors, folder: Path) -> N
 
 
 def _write_adapter(
-    policy: PolicyConfig, lora: LoraConfig, tensors: dict[str, torch.Tensor], folder: Path
+    policy: PolicyConfig, lora: LoraConfig, tensors: NamedTensors, folder: Path
 ) -> None:
     import peft
 
-    stored = dict(as_stored(policy, iter(tensors.items())))
+    stored = dict(as_stored(policy, tensors))
     write_shards(stored.items(), folder, stem="adapter_model", shard_bytes=2**62)  # as peft needs
     source, rank, wrapper = Path(policy.model), adapter_rank(stored), _wrapper_class(policy)
     peft.LoraConfig(
@@ -96,7 +97,7 @@ def _write_adapter(
         base_model_name_or_path=str(source.resolve()) if source.is_dir() else policy.model,
         r=rank,
         lora_alpha=lora.alpha * rank / lora.rank,
-        target_modules=_targets([*tensors, *stored]),
+        target_modules=_targets(layout_of(policy), stored),
     ).save_pretrained(folder)
 
 
@@ -106,12 +107,12 @@ def _wrapper_class(policy: PolicyConfig) -> str | None:
     return str(wrapper.__name__) if wrapper else None
 
 
-def _targets(names: list[str]) -> list[str]:
+def _targets(layout: Layout, names: Iterable[str]) -> list[str]:
     """Layers go by their names in memory and as stored, so the adapter fits a wrapper and its
     text model alike. peft finds experts by their projections' names alone."""
     layers = {name.removeprefix(ADAPTER_PREFIX).partition(".lora_")[0] for name in names}
-    fused = (".experts", ".experts.base_layer")
-    return sorted({re.sub(r".*\.experts\.\d+\.", "", n) for n in layers if not n.endswith(fused)})
+    layers |= {layout.layer_in_memory(layer) for layer in layers}
+    return sorted({re.sub(r".*\.experts\.\d+\.", "", layer) for layer in layers})
 
 
 def _remove(folder: Path) -> None:

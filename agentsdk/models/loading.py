@@ -18,6 +18,7 @@ from agentsdk.models.devices import Device
 from agentsdk.models.layout import Layout, layout_of
 from agentsdk.models.positions import fix_rotary_frequencies
 from agentsdk.models.pretrained import auto_class, load_architecture, reading
+from agentsdk.models.stored import ADAPTER_PREFIX, unserved_layers
 from agentsdk.models.text import drop_towers, text_prefixes
 from agentsdk.models.weights import Weights, adapter_weights
 
@@ -33,6 +34,7 @@ def load_model(base: Base, device: Device, dtype: torch.dtype, seed: int) -> nn.
     The base is held in `dtype`. Adapters are float32. A new one starts from its name and `seed`.
     """
     model = _pretrained(base, dtype)
+    unserved = tuple(f"{ADAPTER_PREFIX}{layer}.lora_" for layer in unserved_layers(model))
     for name, policy in base.items():
         if policy.adapter:
             _load_adapter(model, name, policy.adapter, layout_of(policy))
@@ -41,8 +43,9 @@ def load_model(base: Base, device: Device, dtype: torch.dtype, seed: int) -> nn.
     model.requires_grad_(False)
     for name, policy in base.items():
         if policy.trained:
-            for weight in named_weights(model, name).values():
-                weight.requires_grad_(True)
+            asked_for = bool(policy.lora and policy.lora.targets)
+            for key, weight in named_weights(model, name).items():
+                weight.requires_grad_(asked_for or not key.startswith(unserved))
                 if policy.lora:
                     weight.data = weight.data.float()
     if base.trains_all_weights:
@@ -86,6 +89,11 @@ def named_weights(model: nn.Module, policy: str | None) -> dict[str, nn.Paramete
 
 def _pretrained(base: Base, dtype: torch.dtype) -> nn.Module:
     policy, architecture = base.first, load_architecture(base.first)
+    if base.trains_all_weights and getattr(architecture, "quantization_config", None):
+        raise ConfigError(
+            f"The model {policy.model!r} is quantised, so its weights cannot be trained. "
+            "Use a bfloat16 copy of it."
+        )
     fix_rotary_frequencies(architecture, base.context_length)
     with reading(policy):
         model, found = auto_class(architecture).from_pretrained(
@@ -176,7 +184,7 @@ def _load_adapter(model: nn.Module, name: str, folder: str, layout: Layout) -> N
         weight.data = torch.full_like(weight, math.nan, dtype=torch.float32)
     tensors = {}
     for key, tensor in adapter_weights(folder).stream():
-        layer, dot_lora, matrix = key.removeprefix("base_model.model.").partition(".lora_")
+        layer, dot_lora, matrix = key.removeprefix(ADAPTER_PREFIX).partition(".lora_")
         tensors[layout.layer_in_memory(layer) + dot_lora + matrix] = tensor
     try:
         found = peft.set_peft_model_state_dict(model, tensors, name)

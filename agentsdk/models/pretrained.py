@@ -29,6 +29,13 @@ def reading(policy: PolicyConfig, what: str = "model") -> Iterator[None]:
         if not policy.trust_remote_code and "trust_remote_code" in str(error):
             reason = "it has code of its own. If you trust that code, set trust_remote_code = true."
         raise ConfigError(f"The {what} {policy.model!r} cannot be loaded: {reason}") from error
+    except RuntimeError as error:
+        if "conversion of the weights" not in str(error):
+            raise
+        raise ConfigError(
+            f"The {what} {policy.model!r} cannot be loaded: some tensors that transformers joins, "
+            "such as those of a layer's experts, are missing or have the wrong shape."
+        ) from error
 
 
 def load_architecture(policy: PolicyConfig) -> "PreTrainedConfig":
@@ -60,6 +67,10 @@ def auto_class(architecture: "PreTrainedConfig") -> Any:
         f"The model {architecture.name_or_path!r} cannot be used: transformers has no causal "
         f"language model for its type, {architecture.model_type}."
     )
+
+
+def takes_images(policy: PolicyConfig) -> bool:
+    return getattr(load_architecture(policy), "vision_config", None) is not None
 
 
 def stored_rank(policy: PolicyConfig, lora: LoraConfig) -> int:

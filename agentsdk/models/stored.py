@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers.core_model_loading import revert_weight_conversion
 
@@ -53,6 +53,18 @@ def adapter_rank(tensors: dict[str, Tensor]) -> int:
     return max(len(tensor) for name, tensor in tensors.items() if _is_a(name))
 
 
+def unserved_layers(model: nn.Module) -> set[str]:
+    """The layers to which vLLM cannot apply an adapter as transformers does.
+
+    It has none for GLM's router, and where Gemma 4 takes its values from the keys' projection, it
+    would adapt the keys alone.
+    """
+    modules = list(model.named_modules())
+    routers = {name for name, module in modules if type(module).__name__ == "Glm4MoeTopkRouter"}
+    shared = {name for name, module in modules if getattr(module, "use_alternative_attention", 0)}
+    return routers | {f"{name}.k_proj" for name in shared}
+
+
 def _consume(
     consumer: Callable[[NamedTensors], T], policy: PolicyConfig, tensors: NamedTensors
 ) -> T:
@@ -71,9 +83,11 @@ def _whole_model(layout: Layout, tensors: NamedTensors) -> NamedTensors:
 
 def _adapter(layout: Layout, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The form that transformers, peft and vLLM all read: one rank, and a pair for each expert."""
-    stored = {}
+    stored, unserved = {}, unserved_layers(layout.skeleton)
     for name, tensor in tensors.items():
         layer, dot_lora, matrix = name.removeprefix(ADAPTER_PREFIX).partition(".lora_")
+        if layer in unserved and not tensors[name.replace("lora_A", "lora_B")].any():
+            continue
         if not layer.removesuffix(".base_layer").endswith(".experts"):
             stored[layout.stored_layer(layer) + dot_lora + matrix] = tensor
         elif _is_a(name):

@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from agentsdk import read_rollouts
+from agentsdk import Config, ConfigError, read_rollouts
 from agentsdk_trainers import train
-from tests.families import FAMILIES, every_family
+from agentsdk_trainers.backends.megatron.support import check_supported
+from tests.families import FAMILIES, documented, every_family
 from tests.trainers.loop.toy import toy_config
 
 NOT_TEXT = ("visual.", "vision", "multi_modal_projector.")
@@ -58,10 +59,15 @@ def auto_classes(name):
 
 
 @every_family("Qwen3.5", "DeepSeek-V3")
-def test_an_export_is_its_source_with_the_trained_weights(family, tmp_path, name):
+def test_an_export_is_its_source_with_the_trained_weights(family, tmp_path, caplog, name):
     source = Path(family(name))
     export, sample = trained(source, tmp_path, optim={"lr": 1e-7})
 
+    assert documented(name)["Local"] == "yes"
+    alone = "one request at a time" in caplog.text
+    assert documented(name)["Embedded engine"] == ("one by one" if alone else "batched")
+    whole = "cannot share prefixes" in caplog.text
+    assert documented(name)["Shared prefixes"] == ("no" if whole else "yes")
     before, after = (load_file(folder / "model.safetensors") for folder in (source, export))
     torch.testing.assert_close(after, before, atol=1e-6, rtol=0)
     changed = {key for key in before if not torch.equal(before[key], after[key])}
@@ -91,3 +97,13 @@ def test_an_adapter_opens_on_the_base_that_it_names(family, tmp_path, name):
     for auto in auto_classes(name):
         assert logprobs(auto.from_pretrained(export), sample) == expected
     assert (export / "preprocessor_config.json").exists() == bool(FAMILIES[name].processor)
+
+
+@every_family("Qwen3", "Qwen3.5")
+def test_megatron_takes_the_families_that_the_manual_says(family, name):
+    [base] = (config := Config(model=family(name), data={"train": "unused.jsonl"})).bases()
+    if documented(name)["Megatron"] == "no":
+        with pytest.raises(ConfigError, match="The Megatron back end cannot train"):
+            check_supported(config, base)
+    else:
+        check_supported(config, base)

@@ -17,7 +17,7 @@ from typing import Protocol
 from agentsdk.config import Base, Config, EngineConfig
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import Device, find_device, listen
-from agentsdk.models.pretrained import stored_rank
+from agentsdk.models.pretrained import stored_rank, takes_images
 
 LOOPBACK = "127.0.0.1"
 EXTENSION = "agentsdk_worker.Extension"
@@ -161,6 +161,8 @@ def serve_command(config: Config, base: Base, device: Device) -> list[str]:
     ]
     if base.first.trust_remote_code:
         arguments.append("--trust-remote-code")
+    if takes_images(base.first):
+        arguments.append("--language-model-only")
     if base.context_length:
         arguments += ["--max-model-len", str(base.context_length)]
     if ranks := [stored_rank(policy, policy.lora) for policy in base.values() if policy.lora]:

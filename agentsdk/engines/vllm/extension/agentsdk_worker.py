@@ -8,6 +8,7 @@ import importlib
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 _TIMEOUT = timedelta(minutes=10)
 _CHECKSUM_CHUNK = 1 << 22
+# Their loaders copy straight into parameters, which a layerwise reload would drop in silence.
+_LOADED_IN_PLACE = ("gpt_oss",)
+_ADAPTERS = ("lora_a_stacked", "lora_b_stacked")
+_EXPERT_ADAPTERS = tuple(f"{matrix}_{side}" for matrix in ("w13", "w2") for side in _ADAPTERS)
 _GROUP_MODULES = {"hccl": "torch_npu._C._distributed_c10d"}
 _GROUP_CLASSES = {
     "gloo": "ProcessGroupGloo",
@@ -141,9 +146,9 @@ class Extension:
         self._agentsdk_changed = False
 
     def agentsdk_checksums(self: Any) -> dict[str, list[int]]:
-        """For each parameter that was loaded, a checksum of each matrix that is fused in it."""
+        """For each tensor that was loaded, a checksum of each matrix that is fused in it."""
         model, checksums = self.get_model(), {}
-        for name, parameter in model.named_parameters():
+        for name, parameter in (*model.named_parameters(), *model.named_buffers()):
             if _plain(name) in self._agentsdk_loaded:
                 layer = model.get_submodule(name.rpartition(".")[0])
                 rows = getattr(layer, "output_partition_sizes", ())
@@ -157,13 +162,19 @@ class Extension:
         buffers = {
             f"{name}.{side}": getattr(layer, side)
             for name, layer in self.get_model().named_modules()
-            for side in ("lora_a_stacked", "lora_b_stacked")
+            for side in (_EXPERT_ADAPTERS if hasattr(layer, "w2_lora_a_stacked") else _ADAPTERS)
             if isinstance(vars(layer).get(side), tuple | list)
         }
         return [
-            {name: [checksum(piece[slot]) for piece in pieces] for name, pieces in buffers.items()}
+            {name: _adapter_sums(name, pieces, slot) for name, pieces in buffers.items()}
             for slot in range(self.lora_config.max_loras)
         ]
+
+
+def _adapter_sums(name: str, pieces: Iterable[torch.Tensor], slot: int) -> list[int]:
+    sums = [checksum(piece[slot]) for piece in pieces]
+    # An expert's gate and up projections are each sent the same A, so both copies count.
+    return [sum(sums)] if name.endswith(_EXPERT_ADAPTERS) else sums
 
 
 def _unsupported(worker: Any) -> str | None:
@@ -181,15 +192,14 @@ def _load(worker: Any, label: str, tensors: NamedTensors) -> None:
 
     model = worker.get_model()
     worker._agentsdk_label, worker._agentsdk_changed = label, True
-    with set_current_vllm_config(worker.vllm_config), torch.no_grad():
-        reload.initialize_layerwise_reload(model)
-        try:
-            loaded = model.load_weights(tensors)
-        finally:
-            reload.finalize_layerwise_reload(model, worker.model_config)
+    with set_current_vllm_config(worker.vllm_config), torch.no_grad(), ExitStack() as stack:
+        if worker.model_config.hf_config.model_type not in _LOADED_IN_PLACE:
+            reload.initialize_layerwise_reload(model)
+            stack.callback(reload.finalize_layerwise_reload, model, worker.model_config)
+        loaded = model.load_weights(tensors)
     worker._agentsdk_loaded = frozenset(map(_plain, loaded or dict(model.named_parameters())))
 
 
 def _plain(name: str) -> str:
-    """A parameter's name without the wrapper that `--enable-lora` adds."""
-    return name.replace(".base_layer.", ".")
+    """A parameter's name without the wrappers of adapters and experts, which loaders leave out."""
+    return re.sub(r"\.(base_layer|routed_experts)(?=\.)", "", name)
