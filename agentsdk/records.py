@@ -17,6 +17,8 @@ TOOL_COMPONENT = "tool"
 """The sum of a chat's tool rewards, so a chat without it has 0 and lacks nothing."""
 TURN_COMPONENT = "turns"
 """The sum of a chat's turn rewards."""
+GROUP_SCOPE = "score_group/"
+"""The ids of the chats that `score_group` opened begin with this."""
 
 
 class CalledFunction(TypedDict):

@@ -1,6 +1,7 @@
 """Ready agents and rewards, written on agentsdk's public names alone. Copy them and change them."""
 
 from agentsdk_agents.debate import Debate
+from agentsdk_agents.judge import JudgedAgent, rank_group
 from agentsdk_agents.planner import Planner
 from agentsdk_agents.rewards.exact_match import exact_match_reward
 from agentsdk_agents.rewards.math import math_reward
@@ -12,6 +13,7 @@ from agentsdk_agents.tool_agent import ToolAgent
 
 __all__ = [
     "Debate",
+    "JudgedAgent",
     "Planner",
     "SearchAgent",
     "SingleTurnAgent",
@@ -19,5 +21,6 @@ __all__ = [
     "ToolAgent",
     "exact_match_reward",
     "math_reward",
+    "rank_group",
     "rlla_reward",
 ]

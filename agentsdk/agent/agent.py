@@ -58,6 +58,9 @@ class Agent:
     One instance runs one rollout. `fields` are the columns of the row, with `raw_prompt` and
     `answer`. What `run` returns is the team's reward: a number, a dict of components or None.
 
+    To compare the rollouts of a group, also write `async def score_group(self, sampling_params,
+    rollouts, **fields)`. It returns a list with such a reward for each finished rollout, or None.
+
     Example:
         class Solver(Agent):
             async def run(self, sampling_params, *, raw_prompt, **fields):
@@ -66,6 +69,7 @@ class Agent:
     """
 
     run: Callable[..., Awaitable[Reward]]
+    score_group: Callable[..., Awaitable[Sequence[object] | None]]
 
     Options: ClassVar[type[BaseModel]] = type("Options", (BaseModel,), {})
     """Override it with a pydantic class that checks `agent_options.*`."""

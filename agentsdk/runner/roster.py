@@ -13,6 +13,7 @@ from agentsdk.common.secrets import HIDDEN, without_secrets
 from agentsdk.common.threads import gather
 from agentsdk.config import Config
 from agentsdk.errors import ConfigError, DataError, did_you_mean
+from agentsdk.runner.group_scores import scores_groups
 from agentsdk.runner.lifespan import Lifespan
 
 
@@ -56,6 +57,9 @@ class Roster:
             known.update(type(self.options(agent)).model_fields)
             missing = missing_fields(agent.run, fields, leading=2)
             _refuse_missing(f"The agent {AGENTS.name_of(agent)}", missing, fields)
+            if scores_groups(agent):
+                missing = missing_fields(agent.score_group, fields, leading=3)
+                _refuse_missing(f"{agent.__name__}.score_group", missing, fields)
         given = self._config.agent_options
         tables = {name for name in AGENTS.names() if isinstance(given.get(name), dict)}
         _refuse_unknown(given, known | tables, "agent_options")

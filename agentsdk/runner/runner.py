@@ -25,7 +25,8 @@ from agentsdk.config import DEFAULT_POLICY, Config, Sampling
 from agentsdk.engines.base import Generator
 from agentsdk.policies.policy import ApiPolicy, Policy, context_length
 from agentsdk.policies.template import Template, load_template
-from agentsdk.records import Rewards, Rollout, Sample
+from agentsdk.records import GROUP_SCOPE, Rewards, Rollout, Sample
+from agentsdk.runner.group_scores import add_scores, keep_judge, read_scores, scores_groups
 from agentsdk.runner.references import unreadable_answers
 from agentsdk.runner.roster import Roster
 
@@ -120,15 +121,19 @@ class Runner:
 
     async def play(self, agent: type[Agent], scope: Scope, given: Collection[str]) -> Reward:
         """Run one agent. It gets a copy of the row to change, but `given` fields as they are."""
-        player = agent()
-        player._scope, player.options = scope, self.agents.options(agent)
-        player.shared = await self.agents.shared(agent)
+        player = await self._player(agent, scope)
         fields = accepted_fields(agent.run, scope.fields, leading=2)
         fields = {k: v if k in given else copy.deepcopy(v) for k, v in fields.items()}
         returned = await player.run(self.sampling_params(scope.rollout.evaluation), **fields)
         if returned is not None:
             scope.returned = as_components(returned)
         return returned
+
+    async def _player(self, agent: type[Agent], scope: Scope) -> Agent:
+        player = agent()
+        player._scope, player.options = scope, self.agents.options(agent)
+        player.shared = await self.agents.shared(agent)
+        return player
 
     def policy_for(self, role: str) -> Policy | ApiPolicy:
         return self._by_role.get(role) or self._by_role[None]
@@ -143,20 +148,46 @@ class Runner:
         group_seed = draw.group_seed(self.config, evaluation)
         group_id = f"eval{step}-{draw.row}" if evaluation else f"{draw.epoch}-{draw.row}"
         agent = self.agents.find(draw.fields.get("agent_name"))
-        rollouts = [
-            LiveRollout(
+
+        def scope(name: int | str, path: str = "") -> Scope:
+            live = LiveRollout(
                 runner=self,
-                rollout_id=f"{group_id}-{repeat}",
+                rollout_id=f"{group_id}-{name}",
                 group_id=group_id,
                 row=draw.row,
                 step=step,
                 evaluation=evaluation,
-                seed=derive_seed(group_seed, repeat),
+                seed=derive_seed(group_seed, name),
                 group_seed=group_seed,
             )
-            for repeat in draw.repeats or range(size)
-        ]
-        return await gather(*(self._run(agent, Scope(r, "", draw.fields), draw) for r in rollouts))
+            return Scope(live, path, draw.fields)
+
+        scopes = [scope(repeat) for repeat in draw.repeats or range(size)]
+        rollouts = await gather(*(self._run(agent, scope, draw) for scope in scopes))
+        finished = [(s, r) for s, r in zip(scopes, rollouts, strict=True) if r.status == "ok"]
+        if finished and draw.graded and not draw.repeats and scores_groups(agent):
+            await self._score_group(agent, scope("judge", GROUP_SCOPE), finished)
+        return rollouts
+
+    async def _score_group(
+        self, agent: type[Agent], judge: Scope, finished: list[tuple[Scope, Rollout]]
+    ) -> None:
+        async def score() -> None:
+            method = (await self._player(agent, judge)).score_group
+            fields = copy.deepcopy(accepted_fields(agent.score_group, judge.fields, leading=3))
+            params = self.sampling_params(judge.rollout.evaluation)
+            returned = await method(params, [rollout for _, rollout in finished], **fields)
+            for (scope, _), own in zip(finished, read_scores(returned, len(finished)), strict=True):
+                add_scores(scope, own, judge)
+
+        async with self._slots:
+            failure = await judge.rollout.run(score)
+        for scope, rollout in finished:
+            if failure:
+                rollout.status, rollout.error = failure.status, failure.error
+                rollout.engine_failed = failure.outage
+            self._settle(scope, rollout)
+        keep_judge(finished[0][1], judge)
 
     async def _run(self, agent: type[Agent], scope: Scope, draw: Draw) -> Rollout:
         live = scope.rollout

@@ -1,6 +1,6 @@
 import pytest
 
-from agentsdk import read_rollouts
+from agentsdk import Agent, read_rollouts
 from agentsdk.testing import ScriptedEngine
 from agentsdk_trainers import train
 from tests.tiny import tiny_tokenizer
@@ -36,3 +36,22 @@ def test_every_evaluation_has_the_same_seeds(requests):
     seeds = [{request.seed for request in requests(step, True)} for step in range(3)]
     assert seeds[0] == seeds[1] == seeds[2]
     assert len(seeds[0]) == 2 * 2 * 2  # rows, rollouts and chats
+
+
+def test_score_group_runs_once_for_each_group_under_refills_and_in_evaluations(model, tmp_path):
+    scored = []
+
+    class Ranked(Agent):
+        async def run(self, sampling_params, *, raw_prompt):
+            await self.chat("writer", raw_prompt).reply(sampling_params)
+
+        async def score_group(self, sampling_params, rollouts, *, prompt):
+            scored.append((self.training, prompt))
+            return [place * (prompt != "row 0") for place in range(len(rollouts))]
+
+    keys = {"data": {"eval": ROWS[:1]}, "eval": {"n": 2}, "rollout": {"refills": 1}}
+    _, line = train(toy_config(model, tmp_path, steps=1, **keys), agent=Ranked).metrics
+
+    assert sorted(scored) == [(False, "held out 0")] * 2 + [(True, f"row {n}") for n in range(3)]
+    assert (line["rollout/groups_replaced"], line["train/samples"]) == (1, 6)
+    assert (line["reward/mean"], line["eval/reward"]) == pytest.approx((2 / 3, 0.5))
