@@ -2,6 +2,7 @@
 
 from agentsdk_agents.debate import Debate
 from agentsdk_agents.judge import JudgedAgent, rank_group
+from agentsdk_agents.openenv import OpenEnvAgent
 from agentsdk_agents.planner import Planner
 from agentsdk_agents.rewards.exact_match import exact_match_reward
 from agentsdk_agents.rewards.math import math_reward
@@ -14,6 +15,7 @@ from agentsdk_agents.tool_agent import ToolAgent
 __all__ = [
     "Debate",
     "JudgedAgent",
+    "OpenEnvAgent",
     "Planner",
     "SearchAgent",
     "SingleTurnAgent",
