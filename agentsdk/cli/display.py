@@ -1,5 +1,6 @@
 """What the commands print: a progress bar on a terminal, plain lines anywhere else."""
 
+import io
 import logging
 import os
 import re
@@ -22,7 +23,7 @@ _STEP_LINE = {
     "rollout/logprob_gap": "logprob gap {:.1e}",
     "time/step": "{:.1f} s",
 }
-_TROUBLE = ("failed", "timeout", "empty", "truncated")
+_TROUBLE = ("failed", "timeout", "outage", "empty", "truncated")
 _COMPARED = (
     "eval/reward",
     "eval/role/",
@@ -85,8 +86,28 @@ class Bar(logging.Handler):
         self._bar.console.out(printable(text), highlight=False)
 
 
+class _Unbreakable(io.FileIO):
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:  # the pipe's reader or the terminal is gone
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.fileno())
+            return len(data)
+
+
+def _outlive_the_reader() -> None:
+    """A run goes on when its output is closed, and no `print` in an agent fails a rollout."""
+    for name in ("stdout", "stderr"):
+        if (stream := getattr(sys, name)) is not None and stream is getattr(sys, f"__{name}__"):
+            stream.flush()
+            file = io.BufferedWriter(_Unbreakable(stream.fileno(), "w", closefd=False))
+            text = io.TextIOWrapper(file, stream.encoding, stream.errors, line_buffering=True)
+            setattr(sys, name, text)
+
+
 @contextmanager
 def progress(unit: str, total: int | None = None) -> Iterator[Bar]:
+    _outlive_the_reader()
     console = Console()
     if not console.is_terminal:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

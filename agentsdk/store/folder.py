@@ -1,8 +1,8 @@
 """The run folder, as the one process that writes it sees it."""
 
 import math
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -14,11 +14,19 @@ from agentsdk.config import Config
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.records import Rollout
 from agentsdk.store.checkpoints import Checkpoint, Checkpoints
-from agentsdk.store.files import replacing, write_versioned, writing
+from agentsdk.store.files import read_versioned, replacing, write_versioned, writing
 from agentsdk.store.metrics import METRICS, append_line, keep_lines, read_metrics, whole_lines
-from agentsdk.store.record import RECORD, Kind, check_same_run, describe_run, read_record
+from agentsdk.store.record import (
+    RECORD,
+    Kind,
+    check_same_run,
+    describe_run,
+    read_record,
+    settings_history,
+)
 from agentsdk.store.rollouts import rollout_folder, step_file, step_files
 
+EXPORTED = "exported.json"
 # All that a run may replace or delete, beside its metrics.
 _RESULTS = (
     *("model/*", "policies/*/config.json", "policies/*/adapter_config.json"),
@@ -30,6 +38,9 @@ class RunFolder:
     """Entering it takes its lock, and refuses a config that does not fit the results in it.
 
     `fingerprints` stand for content that must not change, by config key: {"data.train": ...}.
+
+    A start that stores no result leaves no trace. A folder with results changes only when this
+    start adds one, and a new folder is cleared again.
     """
 
     started: datetime
@@ -40,16 +51,20 @@ class RunFolder:
         self._kind = kind
         self._record = describe_run(config, kind, fingerprints)
         self._checkpoints = Checkpoints(self.path, config.checkpoint.keep)
+        self._stored: dict[str, Any] | None = None  # the record of the results that are there
+        self._changes: list[str] = []
+        self._last_kept: float = math.inf  # later steps are dropped before anything is added
+        self._recorded = False
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
+            was_there = self.path.exists()
             stack.enter_context(self._locked())
             self.started = self._first_start()
             self._check_chunks()
-            write_versioned(
-                self.path / RECORD, {"started": self.started.isoformat()} | self._record
-            )
-            keep_lines(self.path / METRICS, up_to_step=math.inf)
+            if self._stored is None:
+                stack.callback(self._clear_if_unused, was_there)
+                self._begin()  # now, so that the viewer can open a run in its first step
             self._held = stack.pop_all()
         return self
 
@@ -64,7 +79,10 @@ class RunFolder:
                 "The tokenizer of %s has no JSON form: the viewer will show ids.", policy
             )
             return
-        with replacing(self.path / "tokenizers" / f"{policy}.json") as draft:
+        path = self.path / "tokenizers" / f"{policy}.json"
+        if self._stored and path.exists():  # a run cannot change its model
+            return
+        with replacing(path) as draft:
             draft.write_text(backend.to_str(), encoding="utf-8")
 
     def write_rollouts(
@@ -72,10 +90,11 @@ class RunFolder:
     ) -> None:
         from agentsdk.store.parquet import write_file
 
+        self._begin()
         write_file(step_file(self._rollouts(evaluation), step), map(_without_secrets, rollouts))
 
     def stored_steps(self, evaluation: bool = False) -> list[int]:
-        return list(step_files(self._rollouts(evaluation)))
+        return [step for step in step_files(self._rollouts(evaluation)) if step <= self._last_kept]
 
     def read_step(self, step: int) -> list[Rollout]:
         from agentsdk.store.parquet import read_file
@@ -84,13 +103,15 @@ class RunFolder:
 
     def write_metrics(self, line: dict[str, Any]) -> None:
         """Append a line, which must have a `step`."""
+        self._begin()
         append_line(self.path / METRICS, {"step": line["step"], **line})
 
     def metrics(self) -> list[dict[str, Any]]:
-        return read_metrics(self.path)
+        return [line for line in read_metrics(self.path) if line["step"] <= self._last_kept]
 
     def checkpoint(self, step: int, state: dict[str, Any]) -> AbstractContextManager[Path]:
         """Give a folder to fill. Leaving commits it with `state`, which is JSON, then prunes."""
+        self._begin()
         return self._checkpoints.save(step, state)
 
     def latest_checkpoint(self) -> Checkpoint | None:
@@ -100,14 +121,61 @@ class RunFolder:
             self._warn_of_lost_steps()
         return checkpoint
 
+    def resume_after(self, step: int) -> None:
+        """Later steps count as gone, and are dropped as soon as this start stores anything."""
+        self._last_kept = min(self._last_kept, step) if self._stored else math.inf
+        for change in self._changes:
+            logger.warning("The run in %s goes on with a change: %s", self.path, change)
+
+    def export(self, step: int, write: Callable[[Path], list[Path]]) -> list[Path]:
+        """`write(run_folder)` exports the models of `step`, unless that has been done."""
+        if (folders := exported_models(self.path, step)) is None:
+            self._rewind_once()
+            (self.path / EXPORTED).unlink(missing_ok=True)
+            folders = write(self.path)
+            names = [folder.relative_to(self.path).as_posix() for folder in folders]
+            write_versioned(self.path / EXPORTED, {"step": step, "folders": names})
+        return folders
+
     def rewind(self, step: int) -> None:
         """Drop the metrics, rollouts and checkpoints of all steps after `step`."""
+        if not exported_models(self.path, step):
+            (self.path / EXPORTED).unlink(missing_ok=True)
         self._checkpoints.drop_after(step)
         keep_lines(self.path / METRICS, up_to_step=step)
         for evaluation in (False, True):
             for stored, path in reversed(step_files(self._rollouts(evaluation)).items()):
                 if stored > step:
                     path.unlink()
+
+    def _begin(self) -> None:
+        """Before this start's first result: drop what it replaces, and record its settings."""
+        if not self._recorded:
+            kept = max(self._last_kept, 0)
+            self._rewind_once()
+            first_step = (
+                1 + max(self.stored_steps(), default=0) if kept == math.inf else int(kept) + 1
+            )
+            history = settings_history(self._stored, self._record, first_step)
+            record = {"started": self.started.isoformat(), **self._record, "history": history}
+            write_versioned(self.path / RECORD, record)
+            self._recorded = True
+
+    def _rewind_once(self) -> None:
+        step, self._last_kept = self._last_kept, math.inf
+        keep_lines(self.path / METRICS, up_to_step=math.inf)  # drops a torn last line
+        if step < math.inf:
+            self.rewind(int(step))
+
+    def _clear_if_unused(self, keep_folder: bool) -> None:
+        """Logs stay, since an error may point to them."""
+        if self._any_result() is None:
+            with suppress(OSError):  # it must not hide the error that ended the start
+                for path in [self.path / RECORD, *self.path.glob("tokenizers/*.json")]:
+                    path.unlink(missing_ok=True)
+                (self.path / ".lock").unlink(missing_ok=True)
+                for folder in [*self.path.glob("tokenizers"), *[self.path] * (not keep_folder)]:
+                    folder.rmdir()
 
     def _rollouts(self, evaluation: bool) -> Path:
         return rollout_folder(self.path, self._kind, evaluation)
@@ -136,10 +204,10 @@ class RunFolder:
                 f"{self.path} holds results but no {RECORD}, and a run could replace {result}. "
                 "Set out= to a new folder."
             )
-        changed = check_same_run(self.path, stored, self._record)
-        if changed and not self._checkpoints.ever_saved():
+        self._stored, self._changes = stored, check_same_run(self.path, stored, self._record)
+        if self._changes and not self._checkpoints.ever_saved():
             self._warn_of_lost_steps()
-            self.rewind(-1)  # the evaluation before training was made under the old settings
+            self._last_kept = -1  # the evaluation before training was made under the old settings
         return datetime.fromisoformat(stored["started"])
 
     def _check_chunks(self) -> None:
@@ -152,13 +220,24 @@ class RunFolder:
                 )
 
     def _warn_of_lost_steps(self) -> None:
-        if any([*self.stored_steps(), *(line["step"] for line in self.metrics())]):
+        if self._last_kept >= 0 and any(
+            [*self.stored_steps(), *(line["step"] for line in self.metrics())]
+        ):
             logger.warning("%s stopped before its first checkpoint, so it starts over.", self.path)
 
     def _any_result(self) -> Path | None:
         if whole_lines(self.path / METRICS):
             return self.path / METRICS
         return next((path for pattern in _RESULTS for path in self.path.glob(pattern)), None)
+
+
+def exported_models(run_folder: Path, step: int) -> list[Path] | None:
+    """The folders of the trained models, if they are there and are those of `step`."""
+    if not (run_folder / EXPORTED).exists():
+        return None
+    marker = read_versioned(run_folder / EXPORTED, "step", "folders")
+    folders = [run_folder / name for name in marker["folders"]]
+    return folders if marker["step"] == step and all(map(Path.is_dir, folders)) else None
 
 
 def _without_secrets(rollout: Rollout) -> Rollout:

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from pydantic_core import to_jsonable_python
 
-from agentsdk.common.log import logger
 from agentsdk.common.secrets import without_secrets
 from agentsdk.config import DEFAULT_POLICY, Config, DataConfig, PolicyConfig
 from agentsdk.config.policy import ModelKeys
@@ -56,8 +55,9 @@ def read_record(folder: Path) -> dict[str, Any]:
     record = read_versioned(
         folder / RECORD, "kind", "config", "resolved", "fingerprints", "started"
     )
-    # Format 1 stored secrets.
-    return record | {key: without_secrets(record[key]) for key in ("config", "resolved")}
+    # Format 1 stored secrets, and only the settings of the latest start.
+    record |= {key: without_secrets(record[key]) for key in ("config", "resolved")}
+    return {"history": [_history_entry(record, 1)]} | record
 
 
 def resolved_values(config: Config) -> dict[str, Any]:
@@ -74,8 +74,8 @@ def resolved_values(config: Config) -> dict[str, Any]:
     return dict(_jsonable(values))
 
 
-def check_same_run(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> bool:
-    """Refuse to add the results of one run to those of another. True if it is only tuned."""
+def check_same_run(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> list[str]:
+    """Refuse to add the results of one run to those of another. Gives the allowed changes."""
     advice = "Set out= to a new folder, or delete this one."
     if stored["kind"] != wanted["kind"]:
         raise ConfigError(
@@ -87,9 +87,27 @@ def check_same_run(folder: Path, stored: dict[str, Any], wanted: dict[str, Any])
     if refused := [text for key, text in changes.items() if not _matches(key, tunable)]:
         lines = "".join(f"\n  {text}" for text in refused)
         raise ConfigError(f"{folder} holds a run with other settings:{lines}\n{advice}")
-    for text in changes.values():
-        logger.warning("The run in %s goes on with a change: %s", folder, text)
-    return bool(changes)
+    return list(changes.values())
+
+
+def settings_history(
+    stored: dict[str, Any] | None, wanted: dict[str, Any], first_step: int
+) -> list[dict[str, Any]]:
+    """The history, now that `wanted` holds from `first_step` on."""
+    history = [e for e in stored["history"] if e["from_step"] < first_step] if stored else []
+    entry = _history_entry(wanted, first_step)
+    same = history and history[-1] | {"from_step": first_step} == entry
+    return history if same else [*history, entry]
+
+
+def settings_at(record: dict[str, Any], step: int) -> dict[str, Any]:
+    """The values that were in force for a step, by dotted key."""
+    earlier = [entry for entry in record["history"] if entry["from_step"] <= max(step, 1)]
+    return dict(earlier[-1]["resolved"])
+
+
+def _history_entry(record: dict[str, Any], step: int) -> dict[str, Any]:
+    return {"from_step": step, **{key: record[key] for key in ("resolved", "fingerprints")}}
 
 
 def _changes(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, str]:

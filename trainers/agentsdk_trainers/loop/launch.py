@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from agentsdk.agent.agent import Agent
-from agentsdk.common.log import run_warnings
+from agentsdk.common.log import logger, run_warnings
 from agentsdk.common.threads import run_sync
 from agentsdk.config import Config
 from agentsdk.config.loading import ConfigSource, load_config
@@ -17,6 +17,7 @@ from agentsdk.policies.template import load_template
 from agentsdk.runner.runner import Runner, check_agents
 from agentsdk.runner.window import background_tasks
 from agentsdk.store import Checkpoint, RunFolder
+from agentsdk.store.folder import exported_models
 from agentsdk.store.trackers import open_trackers
 from agentsdk_trainers.algorithms.advantages import ESTIMATORS
 from agentsdk_trainers.algorithms.loss import LOSSES
@@ -60,6 +61,8 @@ def train(
     """
 
     async def loop() -> TrainResult:
+        if finished := _finished_result(load_config(config), agent):
+            return finished
         async with open_run(config, agent=agent, on_metrics=on_metrics) as run:
             while run.step < run.config.steps:
                 await run.update(await run.sample())
@@ -95,11 +98,8 @@ async def open_run(
     async with AsyncExitStack() as stack:
         stack.enter_context(run_warnings())
         data = _load_and_check(config, agent)
-        fingerprints = {key: rows.fingerprint for key, rows in data.items()}
-        if agent:
-            fingerprints["agent"] = agent.__qualname__
-        folder = stack.enter_context(RunFolder(config, "train", fingerprints))
-        checkpoint = _rewind(folder, config)
+        folder = stack.enter_context(_run_folder(config, agent, data))
+        checkpoint = _resume(folder, config)
         listeners = [stack.enter_context(open_trackers(config)), *filter(None, [on_metrics])]
         placement = stack.enter_context(open_placement(config))
         models = await stack.enter_async_context(Models(config, placement))
@@ -142,12 +142,33 @@ def _load_and_check(config: Config, agent: type[Agent] | None) -> dict[str, Rows
     return data
 
 
-def _rewind(folder: RunFolder, config: Config) -> Checkpoint | None:
+def _run_folder(config: Config, agent: type[Agent] | None, data: dict[str, Rows]) -> RunFolder:
+    fingerprints = {key: rows.fingerprint for key, rows in data.items()}
+    if agent:
+        fingerprints["agent"] = agent.__qualname__
+    return RunFolder(config, "train", fingerprints)
+
+
+def _finished_result(config: Config, agent: type[Agent] | None) -> TrainResult | None:
+    """The stored result of a run that has reached `steps`. No model is loaded for that."""
+    if not (models := exported_models(config.out.absolute(), config.steps)):
+        return None
+    with _run_folder(config, agent, _load_and_check(config, agent)) as folder:
+        if (checkpoint := folder.latest_checkpoint()) is None or checkpoint.step != config.steps:
+            return None
+        logger.warning(
+            f"Nothing was run: {folder.path} has already been trained for {config.steps} steps. "
+            "Raise steps to go on, or set out= to a new folder."
+        )
+        return TrainResult(folder.metrics(), models[0], folder.path)
+
+
+def _resume(folder: RunFolder, config: Config) -> Checkpoint | None:
     checkpoint = folder.latest_checkpoint()
     if checkpoint and checkpoint.step > config.steps:
         raise ConfigError(
             f"{folder.path} has been trained for {checkpoint.step} steps, but steps is "
             f"{config.steps}. Raise it to go on, or set out= to a new folder."
         )
-    folder.rewind(checkpoint.step if checkpoint else 0)
+    folder.resume_after(checkpoint.step if checkpoint else 0)
     return checkpoint

@@ -169,9 +169,8 @@ class Run:
 
     async def _finish(self) -> None:
         await self.save()
-        self._exported: list[Path] = await in_thread(
-            self._parts.models.export, self._parts.folder.path
-        )
+        folder, models = self._parts.folder, self._parts.models
+        self._exported: list[Path] = await in_thread(folder.export, self.step, models.export)
 
     async def _save_on_error(self) -> None:
         """Keep the finished steps. If that fails too, the first error is still the one raised."""
