@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 # A rollout's deadline is a service's fault where that service wasted this share of it.
 _WASTED_SHARE = 0.1
-_LIMITS = {"tool": "tools.timeout", "reward": "rollout.grade_timeout", "api": "api.timeout"}
+_LIMITS = {"tool": "tools.timeout", "reward": "rollout.grade_timeout"}
 
 
 class TimeLimit(TimeoutError):

@@ -44,6 +44,9 @@ class EngineConfig(Section):
     """Started servers use the trainer's devices, and sleep while it trains."""
     start_timeout: float = Field(1800.0, gt=0)
     """Seconds that a started server may take to answer."""
+    stall_timeout: float | None = Field(None, gt=0)
+    """Seconds after which a vLLM server that samples nothing is left out. By default a tenth of
+    `rollout.timeout`, between 2 and 120."""
     weight_transfer: Literal["folder", "broadcast"] = "folder"
     """How new weights reach vLLM. Adapters always go through a folder."""
 

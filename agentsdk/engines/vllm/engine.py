@@ -59,7 +59,7 @@ class VllmEngine(Engine):
             started = [] if self._engine.url else stack.enter_context(self._launcher())
             members = [Member(url) for url in self._engine.url]
             members += [Member(p.url, p, f"{self._base.name}-{i}") for i, p in enumerate(started)]
-            stall = _default_stall(self._config.rollout.timeout)
+            stall = self._engine.stall_timeout or _default_stall(self._config.rollout.timeout)
             self._pool = Pool(members, stall)
             self._updates = Updates(self._config, self._base, self._pool)
             start_seconds = self._engine.start_timeout

@@ -150,6 +150,7 @@ class Watch:
     async def _shows_life(self, member: Member) -> None:
         await member.ping()
         if member.identity and not member.asleep:
+            await member.identify()
             if member.paused:
                 await member.resume()
             await retrying(self._probe, member, retries=3)

@@ -18,6 +18,7 @@ def used(open_run):
 
     def used(*kind, **keys):
         with open_run(*kind, **keys) as run:
+            run.resume_after(1)
             run.write_metrics({"step": 1})
         return run
 
