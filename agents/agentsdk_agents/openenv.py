@@ -11,7 +11,7 @@ import aiohttp
 import anyio
 from pydantic import BaseModel, Field
 
-from agentsdk import Agent, EngineError, Message, register
+from agentsdk import Agent, EngineError, Message
 
 Json = dict[str, Any]
 _POLL_SECONDS = 0.2
@@ -31,7 +31,6 @@ class _Server:
         return only if only and fields[only].get("type") == "string" else None
 
 
-@register("openenv")
 class OpenEnvAgent(Agent):
     """Plays one episode of an OpenEnv server. Each step's reward is the reward of that turn.
 

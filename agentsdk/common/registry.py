@@ -63,7 +63,7 @@ class Registry(Generic[T]):
         return decorate
 
     def names(self) -> list[str]:
-        return sorted({*self._builtins, *self._items, *self._entry_points})
+        return sorted({*self._builtins, *self._builtin_points, *self._items, *self._entry_points})
 
     def name_of(self, item: T) -> str:
         """The registered name of `item`, or else its own."""
@@ -76,6 +76,8 @@ class Registry(Generic[T]):
             if others:
                 raise self._taken(spec, first.value, others[0].value)
             self._items[spec] = first.load()
+        if spec not in self._items and spec in self._builtin_points:
+            self._builtins[spec] = self._builtin_points[spec].load()
         known = self._builtins | self._items
         if spec not in known and ":" not in spec:
             raise ConfigError(
@@ -91,6 +93,11 @@ class Registry(Generic[T]):
         for point in entry_points(group=self._group):
             found.setdefault(point.name, []).append(point)
         return found
+
+    @functools.cached_property
+    def _builtin_points(self) -> dict[str, EntryPoint]:
+        """As `register_builtin`, for what the SDK may not import."""
+        return {point.name: point for point in entry_points(group=f"{self._group}.builtin")}
 
     def _taken(self, name: str, first: str, second: str) -> ConfigError:
         return ConfigError(f"The {self.kind} name {name!r} is taken twice: {first} and {second}.")

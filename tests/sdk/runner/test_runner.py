@@ -7,6 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from agentsdk import Agent, ConfigError, DataError, EngineError, RunError, register
+from agentsdk.agent.agent import AGENTS
 from agentsdk.runner.health import check_failures, check_roles
 from agentsdk.testing import ScriptedEngine, run_agent, run_group
 from tests.scripted import ROW, agent_of, config_of, repeat_of
@@ -211,6 +212,13 @@ def test_what_would_fail_every_rollout_is_reported_first(agent, row, options, er
     with pytest.raises(error, match=message):
         run_group(agent, row, engine, agent_options=options)
     assert engine.requests == []
+
+
+def test_a_users_name_wins_over_a_ready_agent_that_came_later(monkeypatch):
+    monkeypatch.setattr(AGENTS, "_items", dict(AGENTS._items))
+    assert AGENTS.resolve("openenv").__name__ == "OpenEnvAgent"
+    register("openenv")(NeedsLevel)
+    assert AGENTS.resolve("openenv") is NeedsLevel
 
 
 def test_a_name_cannot_be_taken_twice():
