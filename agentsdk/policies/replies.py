@@ -141,7 +141,8 @@ def read_reply(
     said, thought, calls = list[str](), list[str](), list[ToolCall]()
     for part in split(opened + prefill + raw, syntax, schemas):
         if part.kind == "stray end":  # thinking that nobody opened
-            said, thought, calls = [], [*thought, "".join(said)], []
+            thought.append("".join(said))
+            said, calls = [], []
         elif part.kind == "calls":
             calls += _with_source(part)
         else:

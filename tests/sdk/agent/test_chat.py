@@ -105,6 +105,18 @@ def test_no_more_is_asked_for_than_the_context_holds_and_a_full_chat_ends_as_tru
     assert text_of(rollout.samples[0]).endswith("ok" + END)
 
 
+@pytest.mark.parametrize("asks", [1, 2])
+def test_a_loop_that_goes_on_with_a_full_chat_is_warned_of(asks, caplog):
+    @agent_of
+    async def agent(self, params):
+        chat = self.chat("assistant", "x" * 100)
+        for _ in range(asks):
+            await chat.reply(params)
+
+    run_agent(agent, ROW, "unused", context_length=64)
+    assert ("scoring empty replies" in caplog.text) == (asks == 2)
+
+
 def test_a_prompt_that_fits_only_without_its_tools_is_reported_by_row(caplog):
     def search(query: str) -> str:
         return query

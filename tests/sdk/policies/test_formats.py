@@ -17,7 +17,7 @@ from tests.sdk.policies.templates import SOURCES, tokenizer_of
 
 # These name tool calls but have no working form for them, so they get their tools as text.
 LEFT = {
-    r"deepseek_r1_distill(_v2)?|deepseekv3_v3": "writes a call only if the content is None",
+    r"deepseek_r1_distill.*|deepseekv3_v3.*": "writes a call only if the content is None",
     r"olmo3_think.*": "writes no call and shows no result",
     r"mistral_v2": "refuses a message with a call",
 }
@@ -45,10 +45,13 @@ def says(content, thought, name=None):
 
 def rendered(tokenizer, name, messages, prompt=True):
     """By transformers, with thinking and arguments under the keys and types that it takes."""
-    messages = json.loads(json.dumps(messages))
+    messages, takes_json = (
+        json.loads(json.dumps(messages)),
+        re.fullmatch(r"deepseekv3(_v\d)?", name),
+    )
     for message in messages:
         message["thinking"] = message.get("reasoning_content")
-        for call in message.get("tool_calls", ()) if name.startswith("deepseekv3") else ():
+        for call in message.get("tool_calls", ()) if takes_json else ():
             call["function"]["arguments"] = json.dumps(ARGUMENTS, ensure_ascii=False)
     return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
 
@@ -163,6 +166,27 @@ def test_the_opening_of_a_forced_call_is_how_the_template_starts_that_call(name)
     named, unnamed = (template.call_opening(prompt, tool) for tool in ("find", None))
     assert named in own and named.startswith(unnamed)
     assert ("find" in named, "find" in unnamed, "007" in named) == (True, False, False)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "gemma4", "gptoss", "olmo3_instruct", "kimi"])
+def test_with_the_templates_history_each_prompt_is_its_whole_rendering(name):
+    tokenizer = tokenizer_of(name)
+    template = Template(tokenizer, started=datetime(2030, 1, 1))
+    said = iter([says("", "ONE", name), says("", "TWO", name), says("A", "3"), says("B", "4")])
+
+    @agent_of
+    async def agent(self, params):
+        chat = self.chat("assistant", "QUESTION", tools=[find])
+        await chat.reply_with_tools(params)
+        chat.add("user", "MORE")
+        await chat.reply(params)
+
+    engine = ScriptedEngine(lambda _, r: template.reply_ids(r.token_ids, next(said)), tokenizer)
+    messages = run_agent(agent, ROW, engine, history="template").samples[-1].messages
+
+    for request, count in zip(engine.requests, (1, 3, 5, 7), strict=True):
+        sent, own = tokenizer.decode(request.token_ids), rendered(tokenizer, name, messages[:count])
+        assert sent.partition("QUESTION")[2] == own.partition("QUESTION")[2]
 
 
 @pytest.mark.parametrize("name", ["gemma4", "gptoss", "glm4moe", "mistral_medium_3_5"])

@@ -117,7 +117,9 @@ def test_what_follows_the_end_token_is_the_templates_and_is_not_trained(family, 
     assert engine.tokenizer.decode(sample.token_ids[end]) == after
 
 
-@pytest.mark.parametrize("family", ["smollm2", "llama3", "gemma", "olmo3_think", "mistral_v2"])
+@pytest.mark.parametrize(
+    "family", ["smollm2", "llama3", "gemma", "olmo3_think", "mistral_v2", "deepseek_r1_distill"]
+)
 def test_a_template_with_no_readable_calls_gets_its_tools_as_text(family):
     engine = ScriptedEngine([f"<think></think>{HERMES_CALL}", "3"], tokenizer_of(family))
     (sample,) = run_agent(with_tools, ROW, engine).samples
