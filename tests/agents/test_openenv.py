@@ -63,6 +63,7 @@ def test_the_example_trains_a_real_model(server, tmp_path):
 
 @pytest.mark.slow
 def test_a_server_that_hangs_or_dies_is_not_the_policys_fault(server):
+    """The last to use the server, which it kills."""
     options = {"url": server.url, "step_timeout": 3}
     keys = {"agent_options": options, "rollout": {"n": 1, "failure_reward": -1, "retries": 0}}
     for number, cause in ((signal.SIGSTOP, "no answer"), (signal.SIGKILL, "OpenEnv server")):
@@ -77,7 +78,6 @@ def test_a_server_that_hangs_or_dies_is_not_the_policys_fault(server):
         server.process.send_signal(signal.SIGCONT)
     with pytest.raises(RunError, match="cannot be reached"):
         run_group("openenv", SEVEN, "1", **keys)
-    server.start()
 
 
 @pytest.mark.anyio
