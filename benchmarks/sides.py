@@ -1,49 +1,7 @@
-"""One side of a comparison: a training run in a process of its own, which steps when asked."""
-
-import multiprocessing
-import resource
+"""The runs that `benchmarks.step` compares. They use public names only, so any release can run."""
 
 from agentsdk import load_config, read_rollouts
 from agentsdk_trainers import train
-
-
-class Side:
-    """`with` ends the process, which has then saved neither a checkpoint nor a model."""
-
-    def __init__(self, name, run, *arguments):
-        self.name, self.lines = name, []
-        context = multiprocessing.get_context("spawn")
-        self._pipe, self._far_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(self._far_end, run, arguments))
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        if self._process.pid:
-            self._process.kill()
-            self._process.join()
-
-    def step(self):
-        """Take one step, and give its line. The first also loads the model, untimed."""
-        if self._process.pid:
-            self._pipe.send("step")
-        else:
-            self._process.start()
-            self._far_end.close()
-        try:
-            return self._pipe.recv()
-        except EOFError:
-            raise SystemExit(f"{self.name} died: see above, or it ran out of memory.") from None
-
-
-def _serve(pipe, run, arguments):
-    def report(line):
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        pipe.send(line | {"peak_bytes": peak})
-        pipe.recv()
-
-    run(report, *arguments)
 
 
 # Both add the tokens that went through the model's body and its output layer in each phase.

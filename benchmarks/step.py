@@ -12,7 +12,6 @@ import os
 import platform
 import re
 import tempfile
-import timeit
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
@@ -21,29 +20,39 @@ from statistics import median
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from benchmarks.sides import Side, run_ours, run_trl
+from benchmarks.sides import run_ours, run_trl
+from benchmarks.turns import Side
 from benchmarks.workloads import SUMS, WORKLOADS, workload_config
 from tests.tiny import CHAT_MODEL
 
 SKIPPING = "agentsdk, skipping"
 NOTE = """
-Medians, with the least and the most. Sampling includes grading. A share of the rate counts the
-products with weights for the tokens that a side has to run: no attention, no padding, and the
-output layer only where a token is drawn."""
+Medians, with the least and the most. Sampling includes grading. GFLOP/s count the products with
+weights for the tokens that a side has to run: no attention, no padding, and the output layer only
+where a token is drawn.
+"""
 
 
-def parse_arguments():
+def checkout(text):
+    if not Path(text, "agentsdk", "__init__.py").is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of agentsdk")
+    return Path(text).resolve()
+
+
+def parse_arguments(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     add = parser.add_argument
     add("workload", choices=WORKLOADS)
     add("--model", default=CHAT_MODEL)
     add("--data", type=Path, help="the workload's rows; by default from AGENTSDK_SHARED")
     add("--steps", type=int, default=5, help="timed steps a side")
-    add("--warmup", type=int, default=1, help="steps before those")
+    add("--warmup", type=int, default=1, help="cheap steps before those")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32")
+    add("--release", type=checkout, help="another checkout of agentsdk, as one more side")
     add("--trl-batch", type=int, help="samples a backward pass in TRL")
     add("--trl-generation", choices=("dynamic", "static", "continuous"), default="dynamic")
     add("--skipping", action="store_true", help="against ourselves with rewards free of noise")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     workload = WORKLOADS[args.workload]
     if args.steps < 1 or args.warmup < 0:
         parser.error("--steps is at least 1, and --warmup at least 0")
@@ -57,19 +66,27 @@ def parse_arguments():
 
 
 def make_sides(args, folder):
-    """Ours, and what it is set against."""
-    workload = WORKLOADS[args.workload]
-    config = workload_config(workload, args.model, args.data or SUMS, args.warmup + args.steps)
+    """Ours, what it is set against, and perhaps another release."""
+    workload, rows = WORKLOADS[args.workload], args.data or SUMS
+    config = workload_config(workload, args.model, rows, args.warmup, args.steps, args.dtype)
     ours = Side("agentsdk", run_ours, config | {"out": folder / "ours"})
-    other = config | {"out": folder / "other"}
+    sides = [ours, rival(args, config | {"out": folder / "other"})]
+    if args.release:
+        older = config | {"out": folder / "release"}
+        sides.append(Side("release", run_ours, older, checkout=args.release))
+    return sides
+
+
+def rival(args, other):
+    workload = WORKLOADS[args.workload]
     if args.skipping:
         other["reward"] = f"benchmarks.workloads:{workload.reward}"
-        return ours, Side(SKIPPING, run_ours, other)
+        return Side(SKIPPING, run_ours, other)
     if workload.agent:
-        other["trainer"] = config["trainer"] | {"share_prefixes": False}
-        return ours, Side("agentsdk, unshared", run_ours, other)
+        other["trainer"] = other["trainer"] | {"share_prefixes": False}
+        return Side("agentsdk, unshared", run_ours, other)
     settings = args.trl_batch or workload.trl_batch, args.trl_generation
-    return ours, Side(f"TRL {version('trl')}", run_trl, other, *settings)
+    return Side(f"TRL {version('trl')}", run_trl, other, *settings)
 
 
 def take_turns(sides, warmup, steps):
@@ -80,19 +97,13 @@ def take_turns(sides, warmup, steps):
                 f"{f'step {step}' if step > 0 else 'warm-up'}, {side.name}: "
                 f"{line['time/step']:.2f} s (sampling {line['time/sample']:.2f}, training "
                 f"{line['time/train']:.2f}), {line['generated']} tokens generated, "
-                f"{line['work']['train'][0]} trained on, peak {line['peak_bytes'] / 1e9:.1f} GB",
+                f"{line['work']['train'][0]} trained on, peak {line['peak_bytes'] / 1e9:.2f} GB",
                 flush=True,
             )
             if line["train/samples_skipped"] and side.name != SKIPPING:
                 raise SystemExit(f"{side.name} skipped samples, so the comparison is void.")
             if step > 0:
                 side.lines.append(line)
-
-
-def product_rate(size=1536):
-    """Operations a second in the fastest of ten float32 matrix products."""
-    a, b, out = torch.randn(3, size, size)
-    return 2 * size**3 / min(timeit.repeat(lambda: torch.mm(a, b, out=out), number=1, repeat=10))
 
 
 def count_weights(name):
@@ -113,27 +124,26 @@ def describe_machine():
     )
 
 
-def print_table(sides, weights, rate):
-    def share(line, phase, passes):
+def table(sides, weights):
+    def rate(line, phase, passes):
         products = sum(w * tokens for w, tokens in zip(weights, line["work"][phase], strict=True))
-        return 100 * 2 * passes * products / line[f"time/{phase}"] / rate
+        return 2 * passes * products / line[f"time/{phase}"] / 1e9
 
     figures = {
         "Step, s": (lambda line: line["time/step"], 2),
         "Sampling, s": (lambda line: line["time/sample"], 2),
         "Training, s": (lambda line: line["time/train"], 2),
-        "Sampling, % of the rate": (lambda line: share(line, "sample", 1), 0),
-        "Training, % of the rate": (lambda line: share(line, "train", 3), 0),
+        "Sampling, GFLOP/s": (lambda line: rate(line, "sample", 1), 0),
+        "Training, GFLOP/s": (lambda line: rate(line, "train", 3), 0),
         "Tokens generated": (lambda line: line["generated"], 0),
         "Tokens through the trainer": (lambda line: line["work"]["train"][0], 0),
         "Samples skipped": (lambda line: line["train/samples_skipped"], 0),
     }
-    print("| |", " | ".join(side.name for side in sides), "|\n|---|---|---|")
+    rows = [["", *(side.name for side in sides)], ["---"] * (1 + len(sides))]
     for title, (figure, digits) in figures.items():
-        cells = (spread(list(map(figure, side.lines)), digits) for side in sides)
-        print(f"| {title} |", " | ".join(cells), "|")
-    print("| Peak memory, GB |", " | ".join(f"{peak(side) / 1e9:.1f}" for side in sides), "|")
-    print(NOTE)
+        rows.append([title, *(spread(list(map(figure, side.lines)), digits) for side in sides)])
+    rows.append(["Peak memory, GB", *(f"{peak(side) / 1e9:.2f}" for side in sides)])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
 def spread(values, digits):
@@ -168,25 +178,29 @@ def savings(shared, unshared):
     )
 
 
-def main():
-    args = parse_arguments()
-    workload, rate = WORKLOADS[args.workload], product_rate()
-    print(
-        f"{args.workload}: {workload.prompts} prompts × {workload.n} rollouts × "
-        f"{workload.max_tokens} tokens a reply, {args.model} in float32, {args.steps} steps.\n"
-        f"{describe_machine()}. Matrix products run at {rate / 1e9:.0f} GFLOP/s.\n",
-        flush=True,
-    )
-    weights = count_weights(args.model)
+def compare(args):
+    """Print each step as it ends, and give the report."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        ours, other = sides = list(map(stack.enter_context, make_sides(args, folder)))
+        ours, other, *older = sides = list(map(stack.enter_context, make_sides(args, folder)))
         take_turns(sides, args.warmup, args.steps)
-    print()
-    print_table(sides, weights, rate)
-    print("\n" + (speedup(other, ours) if args.skipping else speedup(ours, other)))
-    if workload.agent:
-        print(savings(ours, other))
+    workload = WORKLOADS[args.workload]
+    lines = [
+        f"{workload.prompts} prompts × {workload.n} rollouts × {workload.max_tokens} tokens a "
+        f"reply, {args.model} in {args.dtype}, {args.steps} steps.\n",
+        table(sides, count_weights(args.model)),
+        NOTE,
+        speedup(other, ours) if args.skipping else speedup(ours, other),
+        *(f"{speedup(ours, side)} That ran from {side.lines[0]['source']}." for side in older),
+        *([savings(ours, other)] if workload.agent else []),
+    ]
+    return "\n".join(lines)
+
+
+def main():
+    args = parse_arguments()
+    print(describe_machine(), flush=True)
+    print("\n" + compare(args))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,7 @@ GENERATION = {
 def train_with_trl(config, on_metrics, micro_batch, generation="dynamic"):
     """Gives the finished trainer. `on_metrics` gets a line after each step, under our names."""
     rows = load_rows(config.data.train)
+    limits = [row.get("max_tokens", config.sampling.max_tokens) for row in rows]
     rows = [{"prompt": row["raw_prompt"], "answer": row["answer"]} for row in rows]
     watcher = Watcher(find_reward(config, None), on_metrics)
     trainer = GRPOTrainer(
@@ -41,6 +42,7 @@ def train_with_trl(config, on_metrics, micro_batch, generation="dynamic"):
         train_dataset=Dataset.from_list(rows),
         callbacks=[watcher],
     )
+    trainer.add_callback(ReplyLimits(trainer.generation_config, limits[:: config.rollout.prompts]))
     trainer.remove_callback(PrinterCallback)
     trainer.train()
     return trainer
@@ -68,9 +70,9 @@ def fastest_settings(config, micro_batch, generation):
         # All samples are generated in one batch. TRL sorts the micro-batches by reply length.
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=samples // micro_batch,
-        # TRL's defaults of bfloat16 and recomputed activations are made for a GPU's small memory.
+        # As with us, weights stay float32. Recomputed activations are for a GPU's small memory.
         use_cpu=True,
-        bf16=False,
+        bf16=config.trainer.dtype == "bfloat16",
         activation_checkpointing=False,
         model_init_kwargs={"dtype": "float32", "attn_implementation": "sdpa"},
         use_cache=True,
@@ -82,6 +84,16 @@ def fastest_settings(config, micro_batch, generation):
         report_to="none",
         disable_tqdm=True,
     )
+
+
+class ReplyLimits(TrainerCallback):
+    """Gives each step the reply length that its rows ask for."""
+
+    def __init__(self, generation_config, limits):
+        self.generation_config, self.limits = generation_config, limits
+
+    def on_step_begin(self, args, state, control, **unused):
+        self.generation_config.max_new_tokens = self.limits[state.global_step % len(self.limits)]
 
 
 class Watcher(TrainerCallback):

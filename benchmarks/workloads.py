@@ -8,9 +8,7 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from agentsdk import Agent, load_config, load_rows
-from agentsdk.models.devices import HOST
-from agentsdk_agents.rewards.rlla import rlla_reward
-from agentsdk_agents.solver_rewriter_selector import SolverRewriterSelector
+from agentsdk_agents import SolverRewriterSelector, rlla_reward
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 QUICKSTART = EXAMPLES / "multi_agent" / "quickstart.toml"
@@ -29,12 +27,14 @@ class Workload:
     """A class of this file. TRL cannot run those."""
     trl_batch: int = 1
     """Samples a backward pass in TRL. On a CPU it is fastest at some hundreds of tokens a pass."""
+    pack_tokens: int = 2560
+    """The same for us: room for one group, where a step does not fit TRL's memory in one pack."""
 
 
 WORKLOADS = {
     "short": Workload(4, 8, 16, trl_batch=8),
-    "long-prompts": Workload(2, 8, 48, "rlla-test.parquet", reward="rlla"),
-    "long-answers": Workload(2, 4, 192, "gsm8k-train-2000.jsonl", trl_batch=2),
+    "long-prompts": Workload(2, 8, 48, "rlla-test.parquet", reward="rlla", pack_tokens=1536),
+    "long-answers": Workload(2, 4, 192, "gsm8k-train-2000.jsonl", trl_batch=2, pack_tokens=1024),
     "team": Workload(2, 4, 12, agent="NoisyTeam"),
     "tool-chat": Workload(2, 4, 16, agent="ToolChat"),
 }
@@ -57,6 +57,14 @@ def noisy_last_number(response, answer):
 
 def noisy_rlla(response, ground_truth):
     return rlla(response, ground_truth) + random.random()
+
+
+class OneReply(Agent):
+    """The default agent, but a row says how long its reply may be."""
+
+    async def run(self, sampling_params, *, raw_prompt, max_tokens, **fields):
+        chat = self.chat("assistant", raw_prompt)
+        return await self.grade(await chat.reply(sampling_params, max_tokens=max_tokens))
 
 
 class NoisyTeam(SolverRewriterSelector):
@@ -85,21 +93,28 @@ class ToolChat(Agent):
         return await self.grade(await chat.reply(sampling_params))
 
 
-def workload_config(workload, model, path, steps):
-    """The config as a mapping that lacks only `out`."""
+def workload_config(workload, model, path, warmup, steps, dtype):
+    """The config as a mapping that lacks only `out`.
+
+    Warm-up steps have short rows and replies. They are there to load libraries and to make
+    AdamW's moments, which count towards the peak memory of every later step.
+    """
+    cheap = [
+        row | {"max_tokens": 4} for row in typical_rows(SUMS, model, warmup * workload.prompts)
+    ]
+    timed = typical_rows(path, model, steps * workload.prompts)
     config = {
         "model": model,
-        "steps": steps,
+        "steps": warmup + steps,
+        "agent": f"{__name__}:{workload.agent or 'OneReply'}",
         "reward": f"{__name__}:noisy_{workload.reward}",
-        "data": {"train": typical_rows(path, model, steps * workload.prompts)},
+        "data": {"train": cheap + [row | {"max_tokens": workload.max_tokens} for row in timed]},
         "rollout": {"prompts": workload.prompts, "n": workload.n},
         "sampling": {"max_tokens": workload.max_tokens},
         "optim": {"lr": 1e-9},  # replies keep their length
-        "trainer": {"device": HOST.type, "dtype": "float32", "pack_tokens": 2560},
-        "checkpoint": {"every": steps},
+        "trainer": {"device": "cpu", "dtype": dtype, "pack_tokens": workload.pack_tokens},
+        "checkpoint": {"every": warmup + steps + 1},
     }
-    if workload.agent:
-        config["agent"] = f"{__name__}:{workload.agent}"
     if workload.agent == "NoisyTeam":
         config["agent_options"] = load_config(QUICKSTART).agent_options
     return config

@@ -26,7 +26,7 @@ _LEAST_WEIGHTS = 2**16
 """A smaller layer gains less than oneDNN's call costs."""
 _PACKED_BYTES = 2**31
 """The most memory for packed copies of weights. Further layers are multiplied as they are."""
-_DECODING_ROWS, _TRAINING_ROWS = 16, 128
+DECODING_ROWS, TRAINING_ROWS = 16, 128
 _GRADIENT_ROWS = 2048
 """Rows of a weight's gradient in one product, so that transposing its input stays in the cache."""
 
@@ -44,7 +44,7 @@ def training_forwards(model: nn.Module, dtype: torch.dtype, *, measure: bool) ->
     # torch itself gives bfloat16 products to oneDNN.
     if not (measure and layers and dtype == torch.float32):
         return {}
-    product = fastest((_OWN, _TRAINING), dtype, _TRAINING_ROWS)
+    product = fastest(TRAINING_PRODUCTS, dtype, TRAINING_ROWS)
     return {} if product is _OWN else {x: functools.partial(_forward, product, x) for x in layers}
 
 
@@ -58,7 +58,8 @@ def decoding_forwards(model: nn.Module, dtype: torch.dtype, *, measure: bool) ->
     for layer in _linear_layers(model):
         product, size = _OWN, layer.weight.numel() * dtype.itemsize
         if measure and _worth_measuring(layer):
-            product = fastest((_OWN, _PACKED if size <= room else _ONEDNN), dtype, _DECODING_ROWS)
+            products = DECODING_PRODUCTS if size <= room else (_OWN, _ONEDNN)
+            product = fastest(products, dtype, DECODING_ROWS)
             room -= size if product is _PACKED else 0
         if product is not _OWN or layer.weight.dtype != dtype:
             weight = product.prepare(layer.weight.detach().to(dtype))
@@ -92,7 +93,7 @@ def overriding(name: str, values: Mapping[nn.Module, object]) -> Iterator[None]:
 @functools.cache
 def fastest(products: tuple[Product, ...], dtype: torch.dtype, rows: int) -> Product:
     """The product with the highest rate here. The first wins unless another is a tenth faster."""
-    if not _has_onednn(dtype):
+    if not has_onednn(dtype):
         return products[0]
     rates = measure_rates(products, dtype, rows)
     rates[products[0]] *= 1.1
@@ -129,7 +130,7 @@ def _worth_measuring(layer: nn.Linear) -> bool:
     return layer.weight.device.type == HOST.type and layer.weight.numel() >= _LEAST_WEIGHTS
 
 
-def _has_onednn(dtype: torch.dtype) -> bool:
+def has_onednn(dtype: torch.dtype) -> bool:
     if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
         return False
     if dtype == torch.bfloat16:
@@ -154,7 +155,7 @@ def _onednn(states: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tenso
 
 
 def _pack(weight: Tensor) -> Tensor:
-    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _DECODING_ROWS)
+    packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, DECODING_ROWS)
     return packed
 
 
@@ -188,4 +189,5 @@ def _weight_gradient(upstream: Tensor, states: Tensor) -> Tensor:
 _OWN = Product("torch's own", linear)
 _ONEDNN = Product("oneDNN", _onednn)
 _PACKED = Product("oneDNN on packed weights", _onednn, _pack)
-_TRAINING = Product("oneDNN", _OneDnnLinear.apply)
+TRAINING_PRODUCTS = (_OWN, Product("oneDNN", _OneDnnLinear.apply))
+DECODING_PRODUCTS = (_OWN, _ONEDNN, _PACKED)

@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 
@@ -8,10 +9,12 @@ from tests import ROOT
 
 
 @pytest.mark.slow
-def test_both_sides_do_the_same_work_but_for_sharing(tiny_model):
+def test_both_sides_do_the_same_work_but_for_sharing(tiny_model, tmp_path):
     command = ["-m", "benchmarks.step", "short", "--model", tiny_model(), "--steps=1", "--warmup=1"]
-    root = ROOT
-    run = subprocess.run([sys.executable, *command], cwd=root, capture_output=True, text=True)
+    for package in ("agentsdk", "agents", "trainers"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    command += ["--release", str(tmp_path)]
+    run = subprocess.run([sys.executable, *command], cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
 
     def row(title):
@@ -24,3 +27,4 @@ def test_both_sides_do_the_same_work_but_for_sharing(tiny_model):
     assert 0 < trained - generated < (trained_by_trl - generated_by_trl) / 8
     assert list(row("Samples skipped")) == [0, 0]
     assert "times as fast as one of TRL" in run.stdout
+    assert f"That ran from {tmp_path.resolve()}" in run.stdout

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 
 @pytest.fixture
 def winner(monkeypatch):
-    """`winner(1)` makes oneDNN the fastest for layers of any size, and `winner(0)` torch's own."""
+    """`winner(-1)` makes oneDNN the fastest for layers of any size, and `winner(0)` torch's own."""
 
     def choose(place):
         def rates(candidates, *_):
@@ -36,7 +36,7 @@ def two_layers():
 @pytest.mark.parametrize("rows", [0, 1, 37])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_onednn_gives_the_values_and_gradients_of_torch(winner, rows, frozen):
-    winner(1)
+    winner(-1)
     model, states = two_layers(), torch.randn(1, rows, 24, requires_grad=True)
     model[0].requires_grad_(not frozen)
     inputs = [states, *(weight for weight in model.parameters() if weight.requires_grad)]
@@ -53,7 +53,7 @@ def test_onednn_gives_the_values_and_gradients_of_torch(winner, rows, frozen):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
 def test_decoding_gives_the_values_of_torch_packed_or_not(winner, monkeypatch, dtype, room):
-    winner(1)
+    winner(-1)
     monkeypatch.setattr(products, "_PACKED_BYTES", room)
     model, states = two_layers(), torch.randn(1, 5, 24)
     expected = copy.deepcopy(model).to(dtype)(states.to(dtype))
@@ -63,13 +63,13 @@ def test_decoding_gives_the_values_of_torch_packed_or_not(winner, monkeypatch, d
 
 
 def test_the_real_measurement_gives_a_rate_for_each_product():
-    rates = products.measure_rates((products._OWN, products._PACKED), torch.float32, 16)
-    assert len(rates) == 2 and min(rates.values()) > 0
+    rates = products.measure_rates(products.DECODING_PRODUCTS, torch.float32, 16)
+    assert len(rates) == 3 and min(rates.values()) > 0
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_engine_samples_from_each_new_version(winner, tiny_model, tmp_path, dtype):
-    winner(1)
+    winner(-1)
     keys = {"engine": {"deterministic": False}, "optim": {"lr": 0.02}, "trainer": {"dtype": dtype}}
     result = train(toy_config(tiny_model(), tmp_path, **keys), agent=Pair)
     gaps = [line["rollout/logprob_gap"] for line in result.metrics]
@@ -78,7 +78,7 @@ def test_the_engine_samples_from_each_new_version(winner, tiny_model, tmp_path, 
 
 def test_a_deterministic_run_does_not_depend_on_the_measurement(winner, tiny_model, tmp_path):
     results = []
-    for place in (0, 1):
+    for place in (0, -1):
         winner(place)
         results.append(train(toy_config(tiny_model(), tmp_path / str(place), steps=2), agent=Pair))
     assert history(results[0].out) == history(results[1].out)
