@@ -91,8 +91,11 @@ def test_an_update_leaves_vllm_as_loading_the_export_does(loaded, name, kind):
 def wrapper_server(shared, family, tmp_path_factory):
     """The CPU build has no kernels for linear attention, so this model has none of it."""
     model = family("Qwen3.5", layer_types=["full_attention"] * 2, max_position_embeddings=1024)
-    engine, out = {"command": str(shared / "tools" / "vllm-cpu")}, tmp_path_factory.mktemp("server")
-    config = team_config(out, model=model, engine=engine, lora={"rank": 4})
+    # vLLM's prefix cache for this family insists on a recurrent layer.
+    engine = {"command": str(shared / "tools" / "vllm-cpu"), "args": ["--no-enable-prefix-caching"]}
+    config = team_config(
+        tmp_path_factory.mktemp("server"), model=model, engine=engine, lora={"rank": 4}
+    )
 
     async def wait_until_ready():
         async with engine_on(server, config):

@@ -81,12 +81,12 @@ def test_the_team_trains_on_the_weights_that_it_samples_with(server, tmp_path, w
 
 
 def test_a_missed_update_at_a_rate_of_a_millionth_stops_the_run(server, tmp_path, monkeypatch):
-    async def load_only_the_first(server, update):
-        if update.version == 1:
+    async def miss_the_second(server, update):
+        if update.version <= 1:
             await load(server, update)
 
     load = updates._load_folder
-    monkeypatch.setattr(updates, "_load_folder", load_only_the_first)
+    monkeypatch.setattr(updates, "_load_folder", miss_the_second)
     config = team_config(tmp_path, engine={"url": server.url}, optim={"lr": 1e-6}, steps=3)
     with pytest.raises(RunError, match=r"version 2: the checksums differ in 31 of 31.*stale"):
         train(config)
