@@ -8,11 +8,17 @@ from .agent.grading import register_reward as register_reward
 from .agent.scope import Endpoint as Endpoint
 from .commands.doctor import Finding as Finding
 from .commands.doctor import diagnose as diagnose
+from .commands.export import export as export
+from .commands.replay import Replay as Replay
+from .commands.replay import replay as replay
 from .commands.rollouts import Result as Result
 from .commands.rollouts import evaluate as evaluate
 from .commands.rollouts import rollout as rollout
 from .commands.rollouts import view as view
+from .commands.serve import serve as serve
 from .commands.starter import init as init
+from .commands.team import Team as Team
+from .commands.team import open_team as open_team
 from .common.calls import queueing as queueing
 from .config import Config as Config
 from .config.loading import load_config as load_config

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from agentsdk.cli import runs
 from agentsdk.common.secrets import hide
 from agentsdk.errors import AgentSDKError, ConfigError
 
@@ -32,6 +33,13 @@ Settings = Annotated[
     typer.Argument(
         metavar="[CONFIG.toml] [key=value ...]",
         help="A config, then keys to change, as in: config.toml steps=20 optim.lr=1e-5",
+    ),
+]
+RunOrSettings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[RUN | CONFIG.toml] [key=value ...]",
+        help="A run's folder or a config, then keys to change, as in: runs/x data.limit=20",
     ),
 ]
 Shuffle = Annotated[bool, typer.Option("--rollout-shuffle", help="Set data.shuffle.")]
@@ -106,16 +114,22 @@ def rollout(settings: Settings = None, shuffle: Shuffle = False, seed: ShuffleSe
 
 
 @command_with_settings("eval")
-def evaluate(settings: Settings = None) -> None:
-    """Evaluate on data.eval, or else on data.train."""
+def evaluate(settings: RunOrSettings = None, step: runs.StepOption = None) -> None:
+    """Evaluate a run's step or a config, on data.eval or else on data.train."""
     from agentsdk.cli import display
     from agentsdk.commands import rollouts
 
-    config = _config(settings)
+    source, overrides = _split(settings)
     with display.progress("rows") as bar:
-        result = rollouts.evaluate(config, on_progress=bar.show_count)
+        result = rollouts.evaluate(
+            source or {}, on_progress=bar.show_count, step=runs.read_step(step), overrides=overrides
+        )
     display.metrics(result.metrics)
     print(f"Look at the rollouts with: agentsdk view {_quoted(result.out)}")
+
+
+for _command in (runs.export, runs.serve, runs.replay):
+    app.command()(_command)
 
 
 @app.command()
@@ -187,6 +201,13 @@ def _quoted(path: Path) -> str:
 def _config(settings: list[str] | None, shuffle: bool = False, seed: int | None = None) -> "Config":
     from agentsdk.config.loading import load_config
 
+    file, overrides = _split(settings)
+    overrides += ["data.shuffle=true"] * shuffle + [f"data.seed={seed}"] * (seed is not None)
+    return load_config(file, overrides)
+
+
+def _split(settings: list[str] | None) -> tuple[str | None, list[str]]:
+    """The file or folder, if one is named, and the keys to change."""
     overrides = list(settings or ())
     if flags := [setting for setting in overrides if setting.startswith("-")]:
         raise ConfigError(
@@ -195,6 +216,4 @@ def _config(settings: list[str] | None, shuffle: bool = False, seed: int | None 
             "To resume a run, give the same command again."
         )
     is_file = overrides and ("=" not in overrides[0] or os.path.exists(overrides[0]))  # noqa: PTH110
-    file = overrides.pop(0) if is_file else None
-    overrides += ["data.shuffle=true"] * shuffle + [f"data.seed={seed}"] * (seed is not None)
-    return load_config(file, overrides)
+    return overrides.pop(0) if is_file else None, overrides

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from agentsdk.common.log import logger
+from agentsdk.records import Rollout
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _STEP_LINE = {
@@ -30,6 +31,7 @@ _COMPARED = (
     "eval/component/",
     "eval/log/",
     "eval/source/",
+    "eval/set/",
     "eval/pass@",
 )
 
@@ -146,3 +148,25 @@ def before_and_after(lines: Sequence[Mapping[str, Any]]) -> None:
 def _cell(line: Mapping[str, Any], name: str) -> str:
     has_error = name == "eval/reward" and "eval/stderr" in line
     return f"{line[name]:.3f}" + (f" ± {line['eval/stderr']:.3f}" if has_error else "")
+
+
+def stored_and_replayed(stored: Rollout, replayed: Rollout) -> None:
+    """A table of the two rollouts' figures, then the texts of the replayed one."""
+    before, after = _figures(stored), _figures(replayed)
+    width = max(map(len, before | after))
+    print(f"{'':{width}}  {'stored':<10}  replayed")
+    for name in before | after:
+        print(printable(f"{name:{width}}  {before.get(name, '-'):<10}  {after.get(name, '-')}"))
+    texts = {"output": [replayed.output or ""], **replayed.notes, "error": [replayed.error or ""]}
+    for name, values in texts.items():
+        for text in filter(None, values):
+            print(printable(f"\n{name}:\n{text}"))
+
+
+def _figures(rollout: Rollout) -> dict[str, str]:
+    numbers = {"replies": float(sum(len(sample.turns) for sample in rollout.samples))}
+    numbers |= {f"team {name}": value for name, value in rollout.rewards.items()}
+    for sample in rollout.samples:
+        numbers |= {f"{sample.chat_id} {name}": value for name, value in sample.rewards.items()}
+    numbers |= {f"log {name}": value for name, value in rollout.logged.items()}
+    return {"status": rollout.status} | {name: f"{value:.4g}" for name, value in numbers.items()}

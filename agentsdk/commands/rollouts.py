@@ -1,29 +1,28 @@
 """`agentsdk rollout`, `eval` and `view` as Python calls."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from itertools import count, repeat
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from agentsdk.agent.agent import Agent
+from agentsdk.commands.engines import open_policies
+from agentsdk.commands.weights import evaluation_folder, kept_step, warn_of_mixed_policies
 from agentsdk.common.log import logger, run_warnings
 from agentsdk.common.threads import run_sync
 from agentsdk.config import Config
 from agentsdk.config.loading import ConfigSource, load_config
 from agentsdk.data import Rows, draw_order, load_data, shuffle_seed
-from agentsdk.engines import open_engine
-from agentsdk.engines.base import Engine
 from agentsdk.records import Rollout
 from agentsdk.runner.health import Health, check_roles
 from agentsdk.runner.metrics import evaluation_metrics, summarize
 from agentsdk.runner.runner import Runner, check_agents
 from agentsdk.runner.window import Window, background_tasks, read_draws
-from agentsdk.runner.workers import open_runner
-
-if TYPE_CHECKING:
-    from agentsdk.store import RunFolder
+from agentsdk.store import RunFolder
+from agentsdk.store.record import RECORD, read_record
+from agentsdk.store.steps import SavedStep, Step, check_agent_is_named
 
 Progress = Callable[[int, int], None]
 
@@ -61,19 +60,27 @@ def rollout(
 
 
 def evaluate(
-    config: ConfigSource, *, agent: type[Agent] | None = None, on_progress: Progress | None = None
+    config: ConfigSource,
+    *,
+    agent: type[Agent] | None = None,
+    on_progress: Progress | None = None,
+    step: Step = None,
+    overrides: Sequence[str] = (),
 ) -> Result:
     """Evaluate on `data.eval`, or else on `data.train`. A stopped evaluation resumes.
 
     Args:
-        config: A `Config`, the path of a TOML file, or a dict of keys.
+        config: A `Config`, the path of a TOML file, a dict of keys, or the folder of a training
+            run, whose policies are then loaded from its checkpoint.
         agent: The agent class, in place of the one that the config names.
         on_progress: Called with the number of stored rows and the total.
+        step: For a training run, the step's number or "best". By default, the latest checkpoint.
+        overrides: Keys of the config to change, as in "data.eval=other.jsonl".
 
     Example:
-        print(evaluate("config.toml").metrics["eval/reward"])
+        print(evaluate("runs/x", step=40).metrics["eval/reward"])
     """
-    return _run(config, "eval", agent, on_progress)
+    return _run(config, "eval", agent, on_progress, step, overrides)
 
 
 def view(run_folder: str | PathLike[str], port: int = 0) -> None:
@@ -96,10 +103,18 @@ def _run(
     kind: Literal["rollout", "eval"],
     agent: type[Agent] | None,
     on_progress: Progress | None,
+    step: Step = None,
+    overrides: Sequence[str] = (),
 ) -> Result:
     async def run() -> Result:
         with run_warnings():
-            return await _run_once(load_config(config), kind, agent, on_progress)
+            saved = kept_step(config, step, overrides) if kind == "eval" else None
+            loaded = saved.config if saved else load_config(config, overrides)
+            if saved is None:
+                warn_of_mixed_policies(loaded)
+            elif agent is None:
+                check_agent_is_named(saved.run, loaded)
+            return await _run_once(loaded, kind, agent, on_progress, saved)
 
     return run_sync(run)
 
@@ -109,23 +124,26 @@ async def _run_once(
     kind: Literal["rollout", "eval"],
     agent: type[Agent] | None,
     on_progress: Progress | None,
+    saved: SavedStep | None,
 ) -> Result:
-    from agentsdk.store import RunFolder
-
     key = "eval" if kind == "eval" and config.data.eval is not None else "train"
     rows = load_data(config.data, getattr(config.data, key))
     check_agents(config, rows, agent)
-    config = config.model_copy(update={"out": _own_folder(config, kind)})
-    fingerprints = {f"data.{key}": rows.fingerprint}
+    fingerprints = {f"data.{key}": rows.fingerprint} | (
+        {"step": saved.fingerprint} if saved else {}
+    )
     if agent:  # the config does not name it
         fingerprints["agent"] = agent.__qualname__
-    with RunFolder(config, kind, fingerprints) as folder:
+    out = evaluation_folder(saved, fingerprints) if saved else _own_folder(config, kind)
+    config = config.model_copy(update={"out": out})
+    with RunFolder(config, kind, fingerprints, started=saved.started if saved else None) as folder:
         stored = [_without_tokens(folder.read_step(step)) for step in folder.stored_steps()]
         if sum(len({r.row for r in chunk}) for chunk in stored) < len(rows):
-            async with AsyncExitStack() as stack:
-                runner = await _open_runner(stack, config, agent, folder)
+            async with open_policies(config, agent, folder.started, saved) as runner:
+                for name, policy in runner.policies.items():
+                    folder.save_tokenizer(name, policy.template.tokenizer)
                 progress = on_progress or (lambda done, total: None)
-                await _run_the_rest(runner, rows, folder, stored, kind == "eval", progress)
+                await _run_the_rest(runner, rows, folder, stored, kind == "eval", progress, saved)
         else:
             logger.warning(
                 "Nothing was run: these are the results stored in %s. After a change to the "
@@ -146,41 +164,27 @@ async def _run_once(
 
 def _own_folder(config: Config, kind: str) -> Path:
     """A config that has trained can be evaluated as it is: the results go beside its run."""
-    from agentsdk.store.record import RECORD, read_record
-
     out = config.out
     if "out" not in config.model_fields_set:
         return out.with_name(kind)
     if not (out / RECORD).is_file() or read_record(out)["kind"] != "train":
         return out
-    trained = out / "model"
-    if trained.is_dir() and Path(config.model).resolve() != trained.resolve():
-        logger.info("Running %s. The model that was trained is %s.", config.model, trained)
+    if out.resolve() not in Path(config.adapter or config.model).resolve().parents:
+        logger.warning(
+            f"Running {config.model}, which is not trained. To evaluate the trained policies, "
+            f"use: agentsdk eval {out}"
+        )
     return out.with_name(f"{out.name}-{kind}")
-
-
-async def _open_runner(
-    stack: AsyncExitStack, config: Config, agent: type[Agent] | None, folder: "RunFolder"
-) -> Runner:
-    # Nothing is trained here, and an adapter that has not been trained changes nothing.
-    bases = [(base, open_engine(config, base.frozen())) for base in config.bases()]
-    engines: dict[str, Engine] = {name: engine for base, engine in bases for name in base}
-    # Before any weights load, so that a bad template is reported at once.
-    policies = Runner(config, engines, agent=agent, started=folder.started).policies
-    for name, policy in policies.items():
-        folder.save_tokenizer(name, policy.template.tokenizer)
-    for _, engine in bases:
-        await stack.enter_async_context(engine)
-    return await stack.enter_async_context(open_runner(config, engines, agent, folder.started))
 
 
 async def _run_the_rest(
     runner: Runner,
     rows: Rows,
-    folder: "RunFolder",
+    folder: RunFolder,
     stored: list[list[Rollout]],
     evaluation: bool,
     on_progress: Progress,
+    saved: SavedStep | None,
 ) -> None:
     """Groups are stored in chunks, numbered as steps. An interruption loses the unstored ones."""
     config = runner.config
@@ -192,7 +196,9 @@ async def _run_the_rest(
     health = Health(config)
     on_progress(done, len(rows))
     async with background_tasks() as tasks:
-        with_steps = ((draw, first + place // size) for place, draw in enumerate(draws))
+        # The agent of a kept step sees that step, as it did in training.
+        steps = repeat(saved.step) if saved else (first + place // size for place in count())
+        with_steps = zip(draws, steps, strict=False)
         async for group in Window(runner, tasks, evaluation).slide(with_steps):
             chunk, done = chunk + group, done + 1
             if len(chunk) == size * n or done == len(rows):
@@ -207,6 +213,7 @@ async def _run_the_rest(
 def _without_tokens(rollouts: Sequence[Rollout]) -> list[Rollout]:
     """What the metrics need, so that memory does not grow with the text of the whole run."""
     bulk: dict[str, Any] = dict.fromkeys(
-        ("token_ids", "loss_mask", "logprobs", "versions", "messages"), ()
+        ("token_ids", "loss_mask", "logprobs", "versions", "messages", "tools"), ()
     )
-    return [replace(r, samples=[replace(s, **bulk) for s in r.samples]) for r in rollouts]
+    texts: dict[str, Any] = {"fields": None, "output": None, "notes": {}}
+    return [replace(r, samples=[replace(s, **bulk) for s in r.samples], **texts) for r in rollouts]

@@ -1,6 +1,7 @@
 """The run folder, as the one process that writes it sees it."""
 
 import math
+import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import replace
@@ -13,6 +14,7 @@ from agentsdk.common.secrets import hide
 from agentsdk.config import Config
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.records import Rollout
+from agentsdk.store.best import best_step
 from agentsdk.store.checkpoints import Checkpoint, Checkpoints
 from agentsdk.store.files import read_versioned, replacing, write_versioned, writing
 from agentsdk.store.metrics import METRICS, append_line, keep_lines, read_metrics, whole_lines
@@ -25,6 +27,7 @@ from agentsdk.store.record import (
     settings_history,
 )
 from agentsdk.store.rollouts import rollout_folder, step_file, step_files
+from agentsdk.store.start import START
 
 EXPORTED = "exported.json"
 # All that a run may replace or delete, beside its metrics.
@@ -46,10 +49,18 @@ class RunFolder:
     started: datetime
     """When the run first started. Templates that print the date keep to it after a resume."""
 
-    def __init__(self, config: Config, kind: Kind, fingerprints: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        kind: Kind,
+        fingerprints: Mapping[str, str],
+        started: datetime | None = None,
+    ) -> None:
+        self._now = started or datetime.now().astimezone()
         self.path = config.out.absolute()
         self._kind = kind
         self._record = describe_run(config, kind, fingerprints)
+        self._choice = config.checkpoint
         self._checkpoints = Checkpoints(self.path, config.checkpoint.keep)
         self._stored: dict[str, Any] | None = None  # the record of the results that are there
         self._changes: list[str] = []
@@ -112,7 +123,8 @@ class RunFolder:
     def checkpoint(self, step: int, state: dict[str, Any]) -> AbstractContextManager[Path]:
         """Give a folder to fill. Leaving commits it with `state`, which is JSON, then prunes."""
         self._begin()
-        return self._checkpoints.save(step, state)
+        best = best_step(self.metrics(), self._choice) if self._choice.best else None
+        return self._checkpoints.save(step, state, best)
 
     def latest_checkpoint(self) -> Checkpoint | None:
         """The newest checkpoint that is whole, or None if the run never saved one."""
@@ -173,6 +185,8 @@ class RunFolder:
             with suppress(OSError):  # it must not hide the error that ended the start
                 for path in [self.path / RECORD, *self.path.glob("tokenizers/*.json")]:
                     path.unlink(missing_ok=True)
+                if (self.path / START).exists():
+                    shutil.rmtree(self.path / START.parent)
                 (self.path / ".lock").unlink(missing_ok=True)
                 for folder in [*self.path.glob("tokenizers"), *[self.path] * (not keep_folder)]:
                     folder.rmdir()
@@ -198,7 +212,7 @@ class RunFolder:
         # Read even where there are no results: a config.json that is not ours must not be replaced.
         stored = read_record(self.path) if (self.path / RECORD).exists() else None
         if (result := self._any_result()) is None:
-            return datetime.now().astimezone()
+            return self._now
         if stored is None:
             raise ConfigError(
                 f"{self.path} holds results but no {RECORD}, and a run could replace {result}. "

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from agentsdk.errors import ConfigError
 from agentsdk.records import Rollout
 from agentsdk.store.record import read_record
 
@@ -23,6 +24,22 @@ def read_rollouts(run_folder: str | Path, *, evaluation: bool = False) -> Iterat
 
     folder = rollout_folder(Path(run_folder), read_record(Path(run_folder))["kind"], evaluation)
     return (rollout for path in step_files(folder).values() for rollout in read_file(path))
+
+
+def find_group(run_folder: Path, rollout_id: str) -> list[Rollout]:
+    """The stored rollouts of the group that this one belongs to. Only their file is read whole."""
+    from agentsdk.store.parquet import open_file, read_file
+
+    kind, example = read_record(run_folder)["kind"], ""
+    folders = {rollout_folder(run_folder, kind, evaluation) for evaluation in (False, True)}
+    for path in (path for folder in sorted(folders) for path in step_files(folder).values()):
+        with open_file(path) as file:
+            ids = file.read(columns=["rollout_id", "group_id"]).to_pydict()
+        groups = dict(zip(ids["rollout_id"], ids["group_id"], strict=True))
+        if rollout_id in groups:
+            return [r for r in read_file(path) if r.group_id == groups[rollout_id]]
+        example = next((f" Its ids look like {other!r}." for other in groups), example)
+    raise ConfigError(f"{run_folder} has no rollout {rollout_id!r}.{example}")
 
 
 def rollout_folder(run_folder: Path, kind: str, evaluation: bool) -> Path:

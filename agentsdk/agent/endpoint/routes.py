@@ -67,6 +67,10 @@ async def _handle(find: Callable[[str], Speaker], request: web.Request) -> web.R
         failure = ApiError(400, str(error), "invalid_value")
     except AgentSDKError as error:
         failure = ApiError(502, str(error), "engine_error")
+    return error_response(failure)
+
+
+def error_response(failure: ApiError) -> web.Response:
     kind = _ERROR_TYPES.get(failure.status, "api_error")
     details = {"type": kind, "message": str(failure), "param": failure.param, "code": failure.code}
     # The engine has had its retries. Only a full server gets better by asking again.

@@ -27,6 +27,7 @@ from agentsdk.engines.vllm.updates import Updates
 from agentsdk.engines.vllm.watch import Watch
 from agentsdk.errors import EngineError, Stalled
 from agentsdk.models.pretrained import load_architecture, load_tokenizer
+from agentsdk.models.weights import adapter_weights
 
 _OPEN_FILES = 1 << 16
 _FAREWELL_SECONDS = 2
@@ -68,6 +69,9 @@ class VllmEngine(Engine):
             architecture = await in_thread(load_architecture, self._base.first)
             self._vocabulary = architecture.get_text_config().vocab_size
             await self._watch.start()
+            for name, policy in self._base.items():
+                if policy.adapter:
+                    await self.update_weights(name, adapter_weights(policy.adapter), 0)
             self._stack = stack.pop_all()
         return self
 

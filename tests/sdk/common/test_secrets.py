@@ -95,7 +95,7 @@ def test_a_run_stores_and_logs_no_secret_and_resumes(tiny_model, tmp_path, monke
         }
         return agentsdk.rollout(config, agent=Searcher).metrics
 
-    monkeypatch.setattr("agentsdk.commands.rollouts.open_engine", open_engine)
+    monkeypatch.setattr("agentsdk.commands.engines.open_engine", open_engine)
     metrics = run(KEY)
     rollouts = repr(list(agentsdk.read_rollouts(out)))
     assert f"Bad key {HIDDEN}" in caplog.text and f"Bad key {HIDDEN}" in rollouts

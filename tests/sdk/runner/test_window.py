@@ -2,13 +2,14 @@ import anyio
 import pytest
 
 import agentsdk
-from agentsdk.commands import rollouts
 from agentsdk.testing import ScriptedEngine
 
 
 @pytest.fixture
 def config(tiny_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(rollouts, "open_engine", lambda *_, **__: ScriptedEngine(["ok"]))
+    monkeypatch.setattr(
+        "agentsdk.commands.engines.open_engine", lambda *_, **__: ScriptedEngine(["ok"])
+    )
 
     def config(rows, concurrency):
         return {

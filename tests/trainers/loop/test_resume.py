@@ -9,9 +9,9 @@ import pytest
 
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.store import read_metrics
+from agentsdk.store.references import check_references, identify_references
 from agentsdk_trainers import Trainer, train
 from agentsdk_trainers.backends.transformers.local import LocalBackend
-from agentsdk_trainers.loop.checkpoints import check_references, identify_references
 from tests import ROOT
 from tests.trainers.algorithms.builders import configure
 from tests.trainers.loop.toy import Pair, hard_to_resume, history, untimed, weight_gap

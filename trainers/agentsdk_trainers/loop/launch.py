@@ -8,7 +8,7 @@ from pathlib import Path
 
 from agentsdk.agent.agent import Agent
 from agentsdk.common.log import logger, run_warnings
-from agentsdk.common.threads import run_sync
+from agentsdk.common.threads import in_thread, run_sync
 from agentsdk.config import Config
 from agentsdk.config.loading import ConfigSource, load_config
 from agentsdk.data import Order, Rows, load_data
@@ -18,12 +18,14 @@ from agentsdk.runner.runner import Runner, check_agents
 from agentsdk.runner.window import background_tasks
 from agentsdk.store import Checkpoint, RunFolder
 from agentsdk.store.folder import exported_models
+from agentsdk.store.start import with_start
 from agentsdk.store.trackers import open_trackers
 from agentsdk_trainers.algorithms.advantages import ESTIMATORS
 from agentsdk_trainers.algorithms.loss import LOSSES
 from agentsdk_trainers.cluster import open_placement
 from agentsdk_trainers.loop.models import Models
 from agentsdk_trainers.loop.run import Line, Parts, Run
+from agentsdk_trainers.loop.start import prepare_start
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,10 +66,11 @@ def train(
         if finished := _finished_result(load_config(config), agent):
             return finished
         async with open_run(config, agent=agent, on_metrics=on_metrics) as run:
-            while run.step < run.config.steps:
+            while run.step < run.config.steps and not run.out_of_patience:
                 await run.update(await run.sample())
-                if run.step % run.config.checkpoint.every == 0:
+                if run.step % run.config.checkpoint.every == 0 or run.step == run.best_step:
                     await run.save()
+        _report_best(run)
         folder = run._parts.folder
         return TrainResult(folder.metrics(), run._exported[0], folder.path)
 
@@ -100,9 +103,13 @@ async def open_run(
         data = _load_and_check(config, agent)
         folder = stack.enter_context(_run_folder(config, agent, data))
         checkpoint = _resume(folder, config)
+        source = await in_thread(prepare_start, config, checkpoint)
         listeners = [stack.enter_context(open_trackers(config)), *filter(None, [on_metrics])]
+        config = with_start(config)
         placement = stack.enter_context(open_placement(config))
         models = await stack.enter_async_context(Models(config, placement))
+        if source and config.init.optimizer:
+            await in_thread(models.load, source.folder, models.versions)
         runner = await stack.enter_async_context(
             (placement.runner if placement else Runner)(
                 config, models.engines, agent=agent, started=folder.started
@@ -161,6 +168,17 @@ def _finished_result(config: Config, agent: type[Agent] | None) -> TrainResult |
             "Raise steps to go on, or set out= to a new folder."
         )
         return TrainResult(folder.metrics(), models[0], folder.path)
+
+
+def _report_best(run: Run) -> None:
+    choice = run.config.checkpoint
+    if run.step < run.config.steps:
+        logger.warning(
+            f"Stopped early after step {run.step}: {choice.best} has not improved in "
+            f"{choice.patience} measurements. Raise checkpoint.patience to go on."
+        )
+    if run.best_step is not None:
+        logger.info("The best step by %s is %d.", choice.best, run.best_step)
 
 
 def _resume(folder: RunFolder, config: Config) -> Checkpoint | None:

@@ -103,7 +103,8 @@ class Models:
     async def publish(self) -> None:
         """Give the engines the weights that have changed."""
         for name, trainer in self.trainers.items():
-            if trainer.version != self._published.get(name, 0):
+            # A running server cannot know the weights that `init_from` gave.
+            if trainer.version != self._published.get(name, None if self._config.init_from else 0):
                 await self._send(name)
 
     def save(self, folder: Path) -> None:

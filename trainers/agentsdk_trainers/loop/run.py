@@ -33,8 +33,10 @@ from agentsdk.runner.metrics import evaluation_metrics, summarize
 from agentsdk.runner.runner import Draw, Runner
 from agentsdk.runner.window import Window, read_draws, run_draws
 from agentsdk.store import Checkpoint, RunFolder
+from agentsdk.store.best import best_step, check_metric, out_of_patience
+from agentsdk.store.references import check_references, identify_references
 from agentsdk_trainers.algorithms.advantages import assign_advantages
-from agentsdk_trainers.loop.checkpoints import Progress, check_references, identify_references
+from agentsdk_trainers.loop.checkpoints import Progress
 from agentsdk_trainers.loop.models import Models
 from agentsdk_trainers.loop.schedule import Schedule
 
@@ -75,6 +77,10 @@ class Run:
     config: Config
     state: dict[str, JsonValue]
     """Your loop's own state, such as a curriculum. It is saved and resumed with the weights."""
+    best_step: int | None = None
+    """The step with the best value of `checkpoint.best` so far. It is saved without being asked."""
+    out_of_patience: bool = False
+    """Whether `checkpoint.patience` says to stop."""
 
     def __init__(self, config: Config, parts: Parts) -> None:
         self.config, self.state, self._parts = config, {}, parts
@@ -128,8 +134,12 @@ class Run:
         if not rollouts:
             raise RunError("run.update needs at least one rollout.")
         with self._doing("update"):
+            if self.best_step == self.step:  # only now, since the loop may have changed `state`
+                await self.save()
             await self._update(list(rollouts))
-            return await self._report()
+            line = await self._report()
+        self._rank_steps()
+        return line
 
     async def save(self) -> None:
         """Write a checkpoint of the last finished step, unless there is one already.
@@ -166,6 +176,14 @@ class Run:
         self._schedule = Schedule(self.config, parts.data["data.train"], window, position)
         if all(line["step"] != self.step for line in parts.folder.metrics()):
             await self._report()
+        self._rank_steps()
+
+    def _rank_steps(self) -> None:
+        if (choice := self.config.checkpoint).best:
+            lines = self._parts.folder.metrics()
+            check_metric(lines, choice)
+            self.best_step = best_step(lines, choice)
+            self.out_of_patience = out_of_patience(lines, choice)
 
     async def _finish(self) -> None:
         await self.save()

@@ -1,0 +1,96 @@
+"""The commands that take a run's folder: `export`, `serve` and `replay`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from agentsdk.errors import ConfigError, RunError
+
+if TYPE_CHECKING:
+    from agentsdk.store.steps import Step
+
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[key=value ...]", help="Keys of the run's config to change."),
+]
+StepOption = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="A kept step of the run, or 'best'. By default, the latest."),
+]
+
+
+def read_step(text: str | None) -> "Step":
+    if text is None:
+        return None
+    if text == "best":
+        return "best"
+    if not text.isdecimal():
+        raise ConfigError(f"--step takes the number of a step or 'best', not {text!r}.")
+    return int(text)
+
+
+def export(
+    run: RunFolder,
+    to: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    overrides: Overrides = None,
+    step: StepOption = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge adapters into their base.")] = False,
+) -> None:
+    """Write the policies of a run's step as model folders."""
+    from agentsdk.cli import display
+    from agentsdk.commands.export import export
+
+    with display.warnings():
+        folders = export(run, to, step=read_step(step), merge=merge, overrides=overrides or ())
+    for name, folder in folders.items():
+        print(f"The policy {name} is in {folder}.")
+
+
+def replay(
+    run: RunFolder,
+    rollout_id: Annotated[
+        str, typer.Argument(metavar="ROLLOUT_ID", help="As the viewer shows it.")
+    ],
+    overrides: Overrides = None,
+) -> None:
+    """Run today's agent and reward on a stored rollout's replies."""
+    from agentsdk.cli import display
+    from agentsdk.commands.replay import replay
+
+    with display.warnings():
+        result = replay(run, rollout_id, overrides=overrides or ())
+    if result.missing:
+        raise RunError(result.missing)
+    display.stored_and_replayed(result.stored, result.rollout)
+    raise typer.Exit(0 if result.rollout.status in ("ok", "empty") else 1)
+
+
+def serve(
+    run: RunFolder,
+    overrides: Overrides = None,
+    step: StepOption = None,
+    host: Annotated[
+        str, typer.Option(help="Any but a loopback address needs a key in AGENTSDK_API_KEY.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    max_requests: Annotated[int, typer.Option(min=1, help="Requests in progress at once.")] = 256,
+    max_request_bytes: Annotated[int, typer.Option(min=1, help="The largest request.")] = 1 << 20,
+) -> None:
+    """Serve a run's team as one OpenAI-compatible model."""
+    from agentsdk.cli import display
+    from agentsdk.commands.serve import KEY_VARIABLE, serve
+
+    with display.warnings():
+        serve(
+            run,
+            step=read_step(step),
+            host=host,
+            port=port,
+            api_key=os.environ.get(KEY_VARIABLE, "").strip(),
+            max_requests=max_requests,
+            max_request_bytes=max_request_bytes,
+            overrides=overrides or (),
+        )

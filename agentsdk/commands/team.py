@@ -1,0 +1,97 @@
+"""A training run as a team that answers questions."""
+
+import itertools
+import tempfile
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from os import PathLike
+from pathlib import Path
+
+from agentsdk.agent.agent import AGENTS, Agent
+from agentsdk.agent.fields import missing_fields
+from agentsdk.commands.engines import open_policies
+from agentsdk.common.log import run_warnings, warn_once
+from agentsdk.config import Config
+from agentsdk.data import load_row
+from agentsdk.errors import DataError
+from agentsdk.records import Rollout
+from agentsdk.runner.runner import Draw, Runner
+from agentsdk.store.steps import Step, check_agent_is_named, open_step
+
+
+class Team:
+    """The agent of a run with all its policies, as `open_team` gives it.
+
+    Example:
+        async with open_team("runs/x") as team:
+            rollout = await team.run(question="What is 6 times 7?")
+    """
+
+    config: Config
+    step: int
+    """The step whose weights the policies have."""
+
+    def __init__(self, runner: Runner, step: int) -> None:
+        self.config, self.step, self._runner = runner.config, step, runner
+        self._calls = itertools.count()
+
+    async def run(self, **fields: object) -> Rollout:
+        """Run the agent once, with the sampling settings of an evaluation. Calls may overlap.
+
+        If the agent fails, the rollout's `status` and `error` say so, and `output` is None.
+
+        Args:
+            **fields: The columns of a row, such as `question` or `messages`. Without an `answer`,
+                `self.grade` gives NaN and no reward is recorded.
+
+        Example:
+            rollout = await team.run(question="What is 6 times 7?")
+            print(rollout.output)
+        """
+        row = load_row(self.config.data, fields)
+        graded = row.get("answer") is not None
+        agent = self._runner.agents.find(row.get("agent_name"))
+        for name in missing_fields(agent.run, row, leading=2):
+            if name != "answer":
+                raise DataError(
+                    f"The agent {AGENTS.name_of(agent)} needs the field {name!r}, but the row has "
+                    f"only: {', '.join(sorted(row))}."
+                )
+            row[name] = None
+        draw = Draw(next(self._calls), 0, row, repeats=range(1), graded=graded)
+        [rollout] = await self._runner.run_group(draw, step=self.step, evaluation=True)
+        if rollout.error:
+            warn_once(f"A rollout failed: {rollout.error.strip().splitlines()[-1]}")
+        return rollout
+
+
+@asynccontextmanager
+async def open_team(
+    run: str | PathLike[str],
+    *,
+    step: Step = None,
+    agent: type[Agent] | None = None,
+    overrides: Sequence[str] = (),
+) -> AsyncIterator[Team]:
+    """Load every policy of a run as it was at a kept step. This imports the run's agent code.
+
+    Args:
+        run: The folder of a training run, from any back end. The run may still be going on.
+        step: The step's number, or "best". By default, the latest checkpoint.
+        agent: The agent class, in place of the one that the run's config names.
+        overrides: Keys of the run's config to change, as in "eval.sampling.temperature=0".
+
+    Example:
+        async with open_team("runs/x", step=40) as team:
+            rollout = await team.run(question="What is 6 times 7?")
+            print(rollout.output)
+    """
+    async with AsyncExitStack() as stack:
+        stack.enter_context(run_warnings())
+        saved = open_step(run, step, overrides)
+        if agent is None:
+            check_agent_is_named(saved.run, saved.config)
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="agentsdk-team-"))
+        config = saved.config.model_copy(update={"out": Path(scratch)})  # for the files of vLLM
+        runner = await stack.enter_async_context(open_policies(config, agent, saved.started, saved))
+        yield Team(runner, saved.step)

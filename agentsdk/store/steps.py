@@ -1,0 +1,149 @@
+"""A training run as it was at one of its kept steps, for any process to read."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from os import PathLike
+from pathlib import Path
+from typing import Literal, TypeGuard
+
+from agentsdk.common.log import logger
+from agentsdk.config import DEFAULT_POLICY, Config
+from agentsdk.config.loading import load_config
+from agentsdk.errors import ConfigError
+from agentsdk.store.best import best_step
+from agentsdk.store.checkpoints import MANIFEST, Checkpoint, Checkpoints
+from agentsdk.store.metrics import read_metrics
+from agentsdk.store.record import RECORD, describe_run, read_record, settings_at
+from agentsdk.store.references import check_references, identify_references
+from agentsdk.store.start import started_policies, with_start
+
+Step = int | Literal["best"] | None
+"""A step's number, the best step by `checkpoint.best`, or None for the latest checkpoint."""
+
+
+@dataclass(frozen=True, slots=True)
+class SavedStep:
+    run: Path
+    config: Config
+    started: datetime
+    checkpoint: Checkpoint | None
+    """None at step 0, where the policies are the models that the config names."""
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.step if self.checkpoint else 0
+
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the weights, since the manifest holds the hash of every file."""
+        manifest = (self.checkpoint.folder / MANIFEST).read_bytes() if self.checkpoint else b""
+        return f"{self.step}-{hashlib.sha256(manifest).hexdigest()}"
+
+    @property
+    def shared_its_model(self) -> bool:
+        """Whether an embedded engine sampled from the trainer's own float32 weights."""
+        settings = settings_at(read_record(self.run), self.step)
+        return settings["trainer.backend"] == "local" and not settings["rollout.max_staleness"]
+
+    def version(self, policy: str) -> int:
+        """How many steps had changed the policy's weights."""
+        return int(self.checkpoint.state["versions"].get(policy, 0)) if self.checkpoint else 0
+
+    @property
+    def restored(self) -> list[str]:
+        """The policies whose weights come from the checkpoint."""
+        saved = self.checkpoint.state["versions"] if self.checkpoint else ()
+        return [
+            n for n, policy in self.config.all_policies().items() if n in saved and policy.trained
+        ]
+
+
+def is_training_run(folder: object) -> TypeGuard[str | PathLike[str]]:
+    if not isinstance(folder, str | PathLike) or not Path(folder, RECORD).is_file():
+        return False
+    return bool(read_record(Path(folder))["kind"] == "train")
+
+
+def open_step(run: str | PathLike[str], step: Step, overrides: Sequence[str] = ()) -> SavedStep:
+    """Find and verify the checkpoint of a step. It takes no lock, so the run may be going on."""
+    folder = Path(run).absolute()
+    record = read_record(folder)
+    if record["kind"] != "train":
+        raise ConfigError(
+            f"{folder} holds the results of `agentsdk {record['kind']}`, which trains nothing. "
+            "Name the folder of a training run."
+        )
+    config = stored_config(folder, overrides)
+    started = datetime.fromisoformat(record["started"])
+    saved = SavedStep(folder, config, started, _find_checkpoint(folder, config, step))
+    _check_models(saved, record["fingerprints"])
+    return saved
+
+
+def stored_config(run: Path, overrides: Sequence[str] = ()) -> Config:
+    """A run's config for one process on this machine, without its cluster and trackers."""
+    table = with_start(load_config(run)).model_dump(exclude_unset=True)
+    trainer = table.get("trainer", {})
+    table["trainer"] = {key: trainer[key] for key in ("device", "dtype") if key in trainer}
+    table.get("rollout", {}).pop("workers", None)
+    for key in ("out", "track", "init_from", "init"):
+        table.pop(key, None)
+    for policy in (table, *table.get("policies", {}).values()):
+        # The run may still be training on the servers of `url`, whose weights must not change.
+        for key in ("url", "servers", "weight_transfer"):
+            policy.get("engine", {}).pop(key, None)
+    return load_config(table, overrides)
+
+
+def check_agent_is_named(run: Path, config: Config) -> None:
+    """A class that was passed from Python is not in the config, whose agent is then another."""
+    record = read_record(run)
+    passed = record["fingerprints"].get("agent")
+    same_name = config.agent.rpartition(":")[2] == passed
+    if passed and not same_name and config.agent == record["resolved"]["agent"]:
+        raise ConfigError(
+            f"The agent of {run} was the class {passed}, which was passed from Python. Pass it "
+            f"again, or name it as agent=FILE.py:{passed}."
+        )
+
+
+def _find_checkpoint(run: Path, config: Config, step: Step) -> Checkpoint | None:
+    checkpoints = Checkpoints(run, config.checkpoint.keep)
+    if step == "best":
+        step = best_step(read_metrics(run), config.checkpoint)
+        if step is None:
+            raise ConfigError(
+                f"{run} has no best step, because checkpoint.best names none of its metrics. "
+                "Add checkpoint.best=eval/reward, or give the step's number."
+            )
+    if step == 0:
+        return None
+    if found := checkpoints.latest() if step is None else checkpoints.at(step):
+        return found
+    kept = ", ".join(map(str, ["0 (before training)", *checkpoints.steps()]))
+    wanted = "yet" if step is None else f"of step {step}"
+    raise ConfigError(f"{run} has no checkpoint {wanted}. The steps that it keeps are: {kept}.")
+
+
+def _check_models(saved: SavedStep, fingerprints: dict[str, str]) -> None:
+    """A checkpoint holds neither an adapter's base nor a frozen policy, so both could change."""
+    if saved.checkpoint:
+        check_references(saved.checkpoint.state["references"], identify_references(saved.config))
+    now = describe_run(saved.config, "eval", {})["fingerprints"]
+    before, started = stored_config(saved.run).all_policies(), started_policies(saved.run)
+    for name, policy in saved.config.all_policies().items():
+        key = "model" if name == DEFAULT_POLICY else f"policies.{name}.model"
+        if name not in before or name in started or policy.api:
+            continue
+        by_content = key in fingerprints and key in now  # a local model may have moved
+        if fingerprints[key] == now[key] if by_content else policy.model == before[name].model:
+            continue
+        problem = f"{policy.model} is not the model that policy {name!r} had in {saved.run}"
+        if name not in saved.restored:
+            logger.warning("%s.", problem)
+        elif policy.lora:
+            raise ConfigError(f"{problem}, so the adapter does not fit. Set {key}= to that one.")
+        else:
+            logger.warning("%s. The weights of step %d replace its own.", problem, saved.step)

@@ -1,0 +1,209 @@
+"""`eval`, `export` and `open_team` on the steps that a run keeps."""
+
+import asyncio
+import json
+import math
+import shutil
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+from agentsdk import (
+    Agent,
+    ConfigError,
+    DataError,
+    RunError,
+    evaluate,
+    export,
+    load_config,
+    open_team,
+    read_rollouts,
+)
+from agentsdk.store.steps import stored_config
+from agentsdk_trainers import train
+from tests.evaluations import assert_evaluates_as_in_training, own_evaluation, sampled
+from tests.trainers.loop.toy import Pair, weight_gap
+
+KINDS = ["two_models", "two_adapters"]
+
+
+def tokens(rollouts):
+    return [sample.token_ids for rollout in rollouts for sample in rollout.samples]
+
+
+def logprobs_of(model, sample):
+    ids, turn = torch.tensor([sample.token_ids]), sample.turns[0]
+    with torch.no_grad():
+        table = model(ids).logits[0, turn.start - 1 : turn.end - 1].log_softmax(-1)
+    return table.gather(1, ids[0, turn.start : turn.end, None])[:, 0].tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_evaluation_of_a_kept_step_equals_the_one_in_training(trained, kind):
+    run = trained(kind)
+    assert len({repr(tokens(own_evaluation(run, step))) for step in (0, 2, 3)}) == 3
+    results = {step: assert_evaluates_as_in_training(run, step) for step in (0, 2, 3)}
+    assert evaluate(run) == results[3]
+    assert results[2].out.parent == run / "evals"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_so_does_one_in_bfloat16(configure, tmp_path, kind):
+    run = train(configure(kind, tmp_path, steps=1, trainer={"dtype": "bfloat16"})).out
+    assert_evaluates_as_in_training(run, 1)
+
+
+@pytest.mark.parametrize("name", ["full", "adapters"])
+def test_a_run_of_format_1_evaluates_and_exports(format_1, name):
+    assert_evaluates_as_in_training(format_1 / name, 2, tolerance=1e-4)
+    assert weight_gap(export(name, "exported")["default"], format_1 / name / "model") == 0
+
+
+def test_other_settings_get_a_folder_of_their_own(trained):
+    run = trained("two_adapters")
+    trial = evaluate(run, overrides=["data.limit=1", "eval.n=1"])
+    assert trial.metrics["eval/count"] == 1
+    assert evaluate(run).metrics["eval/count"] == 6
+
+
+def test_steps_that_are_not_kept_are_refused_with_those_that_are(trained, tmp_path):
+    run = trained("two_models")
+    with pytest.raises(ConfigError, match=r"no checkpoint of step 1.*0 \(before training\), 2, 3"):
+        evaluate(run, step=1)
+    with pytest.raises(ConfigError, match="has no best step"):
+        export(run, tmp_path, step="best")
+    with pytest.raises(ConfigError, match="needs the folder of a training run"):
+        evaluate({"model": "any"}, step=1)
+    shutil.copytree(run, tmp_path / "damaged")
+    next(tmp_path.glob("damaged/checkpoints/step-000002/editor/*.distcp")).write_bytes(b"")
+    with pytest.raises(RunError, match="has 0 bytes"):
+        evaluate(tmp_path / "damaged", step=2)
+
+
+def test_an_adapter_is_refused_on_another_base_and_taken_on_a_moved_one(
+    trained, tiny_model, tmp_path
+):
+    run = trained("two_adapters")
+    with pytest.raises(ConfigError, match="adapter does not fit"):
+        evaluate(run, step=2, overrides=[f"model={tiny_model()}"])
+    moved = shutil.copytree(load_config(run).model, tmp_path / "moved")
+    assert_evaluates_as_in_training(run, 2, overrides=[f"model={moved}"])
+
+
+def test_an_agent_from_python_is_not_replaced_by_the_default_one(configure, tmp_path):
+    config = configure(None, tmp_path, steps=1, agent="single_turn_agent")
+    train(config, agent=Pair)
+    with pytest.raises(ConfigError, match="was the class Pair"):
+        evaluate(tmp_path)
+    assert_evaluates_as_in_training(tmp_path, 1, agent=Pair)
+
+
+def test_the_servers_and_the_cluster_of_a_run_are_left_alone(trained, tmp_path):
+    record = json.loads((trained("two_models") / "config.json").read_text())
+    record["config"] |= {"engine": {"url": ["http://127.0.0.1:9"]}, "trainer": {"workers": 8}}
+    (tmp_path / "config.json").write_text(json.dumps(record))
+    config = stored_config(tmp_path)
+    assert [policy.engine.url for policy in config.all_policies().values()] == [()] * 3
+    assert config.trainer.backend == "local"
+
+
+@pytest.mark.parametrize(
+    ("kind", "merge"), [("two_models", False), ("two_adapters", False), ("two_adapters", True)]
+)
+def test_an_export_gives_the_logprobs_that_were_sampled_at_its_step(trained, tmp_path, kind, merge):
+    run = trained(kind)
+    folders = export(run, tmp_path / "new", step=2, merge=merge)
+    assert folders == {"default": tmp_path / "new", "editor": tmp_path / "new/policies/editor"}
+    for sample in own_evaluation(run, 2)[0].samples[:2]:
+        folder = folders[sample.policy]
+        if kind == "two_adapters" and not merge:
+            base = AutoModelForCausalLM.from_pretrained(load_config(run).model)
+            model = PeftModel.from_pretrained(base, folder)
+        else:
+            assert not (folder / "adapter_config.json").exists()
+            model = AutoModelForCausalLM.from_pretrained(folder)
+        assert logprobs_of(model, sample) == pytest.approx(sample.logprobs, abs=1e-4)
+    with pytest.raises(ConfigError, match="is not empty"):
+        export(run, tmp_path)
+
+
+def test_model_takes_the_folder_of_an_adapter(trained, configure, tmp_path, caplog):
+    run = trained("two_adapters")
+    config = configure("two_adapters", tmp_path / "mixed", model=str(run / "model"))
+    evaluate(config)
+    assert "The policy 'editor'" in caplog.text and f"agentsdk eval {run}" in caplog.text
+    assert "judge" not in caplog.text  # it has the base, as in the run
+
+    caplog.clear()
+    policies = {"editor": {"model": str(run / "policies/editor")}, "judge": {"frozen": True}}
+    result = evaluate(config | {"policies": policies, "out": tmp_path / "right"})
+    assert tokens(read_rollouts(result.out)) == tokens(own_evaluation(run, 3))
+    assert "The policy" not in caplog.text
+
+
+def test_the_old_command_warns_that_a_frozen_judge_takes_trained_weights(
+    trained, configure, tmp_path, caplog
+):
+    run = trained("two_models")
+    evaluate(run, overrides=[f"model={run / 'model'}", f"out={tmp_path}"])
+    assert "The policy 'editor'" in caplog.text and "The policy 'judge'" in caplog.text
+
+
+def test_an_adapter_is_trained_further_from_its_folder(trained, configure, tmp_path):
+    run = trained("two_adapters")
+    policies = {"editor": {"model": str(run / "policies/editor"), "frozen": True}}
+    keys = {"model": str(run / "model"), "policies": policies | {"judge": {"frozen": True}}}
+    result = train(configure(None, tmp_path, steps=1, algorithm={"kl_coef": 0.1}, **keys))
+    assert tokens(own_evaluation(tmp_path, 0)) == tokens(own_evaluation(run, 3))
+    assert result.metrics[1]["actor/kl_loss"] == pytest.approx(0, abs=1e-9)
+    before, after = (
+        load_file(f / "adapter_model.safetensors") for f in (run / "model", result.model)
+    )
+    moved = max((after[name] - before[name]).abs().max() for name in before)
+    assert moved == pytest.approx(0.05, rel=1e-3)  # the first step of Adam is the learning rate
+
+
+def test_adapters_that_cannot_be_continued_are_refused(trained, tmp_path):
+    folder = shutil.copytree(trained("two_adapters") / "model", tmp_path / "adapter")
+    assert load_config({"model": str(folder), "lora": {"rank": 8}}).lora.rank == 2
+    settings = json.loads((folder / "adapter_config.json").read_text())
+    (folder / "adapter_config.json").write_text(json.dumps(settings | {"use_dora": True}))
+    with pytest.raises(ConfigError, match=r"not a plain LoRA adapter \(use_dora\)"):
+        load_config({"model": str(folder)})
+
+
+@pytest.mark.anyio
+async def test_a_team_answers_as_in_its_evaluation(trained):
+    run = trained("two_adapters")
+    files = sorted(run.rglob("*"))
+    async with open_team(run, step=2) as team:
+        graded = await team.run(prompt="eval 0", answer="-")
+        asked = await team.run(question="eval 1")
+        with pytest.raises(DataError, match="needs the field 'raw_prompt'"):
+            await team.run(topic="none")
+    expected = own_evaluation(run, 2)
+    assert sampled([graded]) == sampled(expected[:1])
+    assert (asked.status, tokens([asked])) == ("ok", tokens(expected[2:3]))
+    assert asked.output == expected[2].output == asked.samples[1].messages[-1]["content"]
+    assert [asked.rewards, *(sample.rewards for sample in asked.samples)] == [{}] * 4
+    assert sorted(run.rglob("*")) == files
+
+
+@pytest.mark.anyio
+async def test_a_row_without_an_answer_is_graded_nan_and_only_that_row(trained):
+    class Strict(Agent):
+        async def run(self, params, *, raw_prompt, answer):
+            chat = self.chat("writer", raw_prompt)
+            grade = await self.grade(await chat.reply(params))
+            chat.reward(grade * 2)
+            self.log(grade=grade, unknown=math.isnan(grade))
+            return math.nan
+
+    async with open_team(trained("two_models"), agent=Strict) as team:
+        asked, graded = await asyncio.gather(team.run(prompt="a"), team.run(prompt="b", answer="-"))
+    assert (asked.status, asked.rewards, asked.logged) == ("ok", {}, {"unknown": 1})
+    assert (graded.status, graded.output) == ("failed", None)
+    assert "must be finite" in graded.error
