@@ -16,8 +16,7 @@ from agentsdk.models.pretrained import load_architecture
 from agentsdk.policies.template import Template
 
 if TYPE_CHECKING:
-    from agentsdk.models.pretrained import load_architecture
-from agentsdk.policies.api import ApiClient
+    from agentsdk.policies.api import ApiClient
 
 SamplingValue = float | str | Sequence[str] | Sequence[int] | None
 
