@@ -54,6 +54,8 @@ class SearchAgent(Agent):
             chat.extend(f"\n<information>{found}</information>\n")
             reply, searches = await chat.reply(sampling_params, stop=stop), searches + 1
         answered = query is None and "<answer>" in reply.text and "</answer>" in reply.raw
+        if answered:
+            self.set_output(reply.text.rpartition("<answer>")[2].strip())
         self.log(searches=searches, answered=answered)
         return await self.grade(reply if answered else "")
 

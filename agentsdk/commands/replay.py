@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from os import PathLike
 from pathlib import Path
@@ -10,14 +10,14 @@ from typing import Any
 
 from agentsdk.agent.agent import Agent
 from agentsdk.common.log import logger, run_warnings
-from agentsdk.common.seeds import derive_seed
 from agentsdk.common.threads import run_sync
 from agentsdk.config import Config
 from agentsdk.data import load_data
 from agentsdk.errors import ConfigError, DataError, RunError
 from agentsdk.records import Rollout
+from agentsdk.runner.group_scores import scores_groups
 from agentsdk.runner.runner import Draw, Runner
-from agentsdk.runner.stored import StoredReplies
+from agentsdk.runner.stored import StoredReplies, repeat_of
 from agentsdk.store.record import read_record
 from agentsdk.store.rollouts import find_group
 from agentsdk.store.steps import check_agent_is_named, stored_config
@@ -26,7 +26,7 @@ from agentsdk.store.steps import check_agent_is_named, stored_config
 _NO_DEADLINES = [
     f"{key}=1e9" for key in ("rollout.timeout", "rollout.grade_timeout", "tools.timeout")
 ]
-_ID = re.compile(r"(?:eval\d+|(\d+))-(\d+)-(\d+)")
+_ID = re.compile(r"(?:eval\d+|(?P<epoch>\d+))-(?P<row>\d+)-\d+")
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ def replay(
 ) -> Replay:
     """Run today's agent and reward code on a stored rollout's replies. No model is loaded.
 
-    Tools run again, with whatever effects they have. Nothing is written to the run folder.
+    Tools run again, with whatever effects they have. Nothing is written to the run folder. For an
+    agent with `score_group`, the other rollouts of the group are replayed too.
 
     Args:
         run: The folder of a training, `rollout` or `eval` run.
@@ -86,30 +87,30 @@ def replay(
 async def _replay(
     folder: Path, config: Config, agent: type[Agent] | None, stored: Rollout, group: list[Rollout]
 ) -> Replay:
-    epoch, row, repeat = _numbers(stored)
+    if (numbers := _ID.fullmatch(stored.rollout_id)) is None:
+        raise RunError(f"The rollout {stored.rollout_id!r} was not sampled by an agent.")
     fields = _row_from_data(folder, config, stored) if stored.fields is None else stored.fields
-    draw = Draw(row, epoch, fields, stored.eval_set, repeats=range(repeat, repeat + 1))
-    group_seed = draw.group_seed(config, stored.evaluation)
-    replies = StoredReplies(
-        group, {r.rollout_id: derive_seed(group_seed, _numbers(r)[2]) for r in group}
-    )
+    draw = Draw(int(numbers["row"]), int(numbers["epoch"] or 0), fields, stored.eval_set)
+    replies = StoredReplies(group, draw.group_seed(config, stored.evaluation))
     started = datetime.fromisoformat(read_record(folder)["started"])
     engines = dict.fromkeys(config.all_policies(), replies)
     runner = Runner(config, engines, agent=agent, started=started, api_client=replies)
     replies.decoders = {name: policy.template.decode for name, policy in runner.policies.items()}
-    if tools := sorted({tool["function"]["name"] for s in stored.samples for tool in s.tools}):
-        logger.warning("Tools run again, with their effects: %s.", ", ".join(tools))
+    played = _needed(stored, group, runner.agents.find(fields.get("agent_name")))
+    tools = sorted({tool["function"]["name"] for sample in stored.samples for tool in sample.tools})
+    named = f": {', '.join(tools)}" if tools else ""
+    logger.warning("Tools and environments run again, with their effects%s.", named)
     async with runner:
+        draw = replace(draw, repeats=[repeat_of(rollout) for rollout in played])
         rollouts = await runner.run_group(draw, step=stored.step, evaluation=stored.evaluation)
-    [rollout] = (rollout for rollout in rollouts if rollout.rollout_id == stored.rollout_id)
-    return Replay(stored, rollout, replies.missing)
+    return Replay(stored, replace(rollouts[played.index(stored)], row=stored.row), replies.missing)
 
 
-def _numbers(rollout: Rollout) -> tuple[int, int, int]:
-    """The epoch, row and place in the group from which the runner made its id and its seeds."""
-    if (match := _ID.fullmatch(rollout.rollout_id)) is None:
-        raise RunError(f"The rollout {rollout.rollout_id!r} was not sampled by an agent.")
-    return int(match[1] or 0), int(match[2]), int(match[3])
+def _needed(stored: Rollout, group: list[Rollout], agent: type[Agent]) -> list[Rollout]:
+    """`score_group` needs the others too. One that was cut short has no replies to go on with."""
+    if not scores_groups(agent):
+        return [stored]
+    return [r for r in group if r is stored or not (r.engine_failed or r.status == "timeout")]
 
 
 def _row_from_data(folder: Path, config: Config, stored: Rollout) -> dict[str, Any]:

@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from agentsdk.data import Rows
     from agentsdk.policies.api import ApiClient
 
+GROUP_JUDGE = "judge"
+"""Stands for the number of a rollout in the id and seed that `score_group` runs under."""
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -44,7 +47,7 @@ class Draw:
     epoch: int
     fields: dict[str, Any]
     eval_set: str | None = None
-    repeats: range | None = None
+    repeats: Sequence[int] = ()
     """Which rollouts of its group to run. By default, all."""
     graded: bool = True
     """False where the row has no answer to grade by."""
@@ -165,8 +168,8 @@ class Runner:
         scopes = [scope(repeat) for repeat in draw.repeats or range(size)]
         rollouts = await gather(*(self._run(agent, scope, draw) for scope in scopes))
         finished = [(s, r) for s, r in zip(scopes, rollouts, strict=True) if r.status == "ok"]
-        if finished and draw.graded and not draw.repeats and scores_groups(agent):
-            await self._score_group(agent, scope("judge", GROUP_SCOPE), finished)
+        if finished and draw.graded and scores_groups(agent):
+            await self._score_group(agent, scope(GROUP_JUDGE, GROUP_SCOPE), finished)
         return rollouts
 
     async def _score_group(

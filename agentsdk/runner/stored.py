@@ -1,7 +1,8 @@
 """Answers an agent from the replies that a run stored, in place of engines and APIs."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from os.path import commonprefix
 
 from agentsdk.common.seeds import derive_seed
@@ -9,26 +10,35 @@ from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation, Generator, Request
 from agentsdk.errors import EngineError
 from agentsdk.policies.api import ApiClient
-from agentsdk.records import Message, Reply, Rollout, Sample, ToolCall, Turn
+from agentsdk.records import GROUP_SCOPE, Message, Reply, Rollout, Sample, ToolCall, Turn
+from agentsdk.runner.runner import GROUP_JUDGE
 
 _SHOWN = 80  # characters on each side of the place where two prompts part
 
 
 class StoredReplies(Generator, ApiClient):
-    """`seeds` has each rollout's seed, by which a call to an API is traced to its chat."""
+    """Serves one group. Its seeds are needed to trace a call to an API back to its chat."""
 
-    def __init__(self, rollouts: Sequence[Rollout], seeds: Mapping[str, int]) -> None:
+    def __init__(self, group: Sequence[Rollout], group_seed: int) -> None:
         self.decoders: dict[str, Callable[[Sequence[int]], str]] = {}
         self.missing: str | None = None
         """The first request that has no stored reply."""
-        self._samples = {rollout.rollout_id: rollout.samples for rollout in rollouts}
+        self._samples: dict[str, list[Sample]] = defaultdict(list)
+        self._api_chats: dict[int, list[Sample]] = defaultdict(list)
         self._used: set[tuple[str, str, int, int]] = set()
-        self._api_chats: dict[int, list[Sample]] = {}
-        for rollout in rollouts:
-            for chat_id in {sample.chat_id for sample in rollout.samples if not sample.token_ids}:
-                parts = [sample for sample in rollout.samples if sample.chat_id == chat_id]
-                for turn in range(sum(len(sample.messages) for sample in parts)):
-                    self._api_chats[derive_seed(seeds[rollout.rollout_id], chat_id, turn)] = parts
+        for rollout in group:
+            for sample in rollout.samples:
+                # The chats of `score_group` are stored with one of the rollouts that it scored.
+                name = GROUP_JUDGE if sample.chat_id.startswith(GROUP_SCOPE) else repeat_of(rollout)
+                self._samples[f"{rollout.group_id}-{name}"].append(sample)
+                if not sample.token_ids:
+                    self._note_api_chat(sample, rollout, derive_seed(group_seed, name))
+
+    def _note_api_chat(self, sample: Sample, rollout: Rollout, seed: int) -> None:
+        """Under the seed of each turn that its chat can have had."""
+        parts = [other for other in rollout.samples if other.chat_id == sample.chat_id]
+        for turn in range(sum(len(part.messages) for part in parts)):
+            self._api_chats[derive_seed(seed, sample.chat_id, turn)].append(sample)
 
     async def __aexit__(self, *exception: object) -> None:
         return None
@@ -67,6 +77,11 @@ class StoredReplies(Generator, ApiClient):
             f"The agent asked {who} for a reply that was not stored. {_difference(asked, stored)}"
         )
         return EngineError(self.missing, retryable=False)
+
+
+def repeat_of(rollout: Rollout) -> int:
+    """Its place in its group."""
+    return int(rollout.rollout_id.rpartition("-")[2])
 
 
 def _generation(sample: Sample, turn: Turn) -> Generation:

@@ -8,7 +8,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from anyio.to_thread import run_sync
 
-from agentsdk import RunError, load_config, read_rollouts
+from agentsdk import RunError, load_config, read_rollouts, replay
 from agentsdk.testing import run_agent, run_group
 from agentsdk_trainers import train
 from tests import ROOT
@@ -59,6 +59,9 @@ def test_the_example_trains_a_real_model(server, tmp_path):
     assert max(line["rollout/logprob_gap"] for line in metrics) < 1e-3
     assert metrics[-1]["actor/version"] >= 1
     assert {rollout.status for rollout in read_rollouts(tmp_path)} == {"ok"}
+    replayed = replay(tmp_path, next(read_rollouts(tmp_path)).rollout_id)
+    stored, again = (r.samples[0] for r in (replayed.stored, replayed.rollout))
+    assert (again.token_ids, again.rewards) == (stored.token_ids, stored.rewards)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from agentsdk import Agent, ConfigError, DataError, Reply, read_rollouts, replay
 from agentsdk.commands import engines
 from agentsdk.policies.api import ApiClient
 from agentsdk.testing import ScriptedEngine
+from agentsdk_agents import JudgedAgent
 from tests import ROOT
 from tests.tiny import tiny_tokenizer
 
@@ -35,6 +36,10 @@ def script(prompt, request):
     number = random.Random(request.seed).randint(1, 5)
     if '"add"' in prompt and "tool_response" not in prompt.rpartition("2?")[2]:
         return CALL % number
+    if "<search>" in prompt:
+        return f"<answer> {number} </answer>" if "one<" in prompt else "<search>one</search>"
+    if request.role == "judge":
+        return f"Ranking: {('1 > 2', '2 > 1')[number % 2]}"
     return f"- step {number}\n- step {number}\nJudgment: {number % 2 + 1}. It is {number}"
 
 
@@ -87,6 +92,22 @@ def test_the_ready_agents_and_the_openai_example_replay(stored, agent):
     assert (len(rollouts[0].samples[0].turns) == 2) == (agent not in list(READY)[:2])
 
 
+def test_the_search_agent_replays(stored, tmp_path):
+    (tmp_path / "corpus.jsonl").write_text('{"text": "There is one island."}')
+    options = {"corpus": str(tmp_path / "corpus.jsonl")}
+    for rollout in assert_replays(stored(agent="search_agent", agent_options=options)):
+        assert rollout.logged["searches"] == 1
+        assert rollout.output in "12345"
+
+
+def test_a_group_is_scored_again_from_its_judges_stored_reply(stored):
+    run = stored(cls=JudgedAgent, agent_options={"rubric": "Short."})
+    rollouts = assert_replays(run, agent=JudgedAgent)
+    assert sorted(rollout.rewards["judge"] for rollout in rollouts) == [0, 0, 1, 1]
+    changed = replay(run, "0-0-1", agent=JudgedAgent, overrides=["agent_options.rubric=Long."])
+    assert "the role 'judge'" in changed.missing
+
+
 class Everything(Agent):
     async def run(self, params, *, raw_prompt, **fields):
         cards = f"{self.group_rng.random()} {self.rng.random()} {self.step} {self.training}"
@@ -128,7 +149,7 @@ def test_a_new_reward_is_tried_and_tools_run_again(stored, caplog):
     assert result.rollout.rewards == {"length": len(result.stored.output)}
     assert result.rollout.notes == {"why": ["it is long"]}
     assert len(CALLED) == 1
-    assert "Tools run again, with their effects: add." in caplog.text
+    assert "run again, with their effects: add." in caplog.text
     with pytest.raises(ConfigError, match=r"no rollout '7'\. Its ids look like '0-0-0'"):
         replay(run, "7")
 
