@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, ViTConfig
 
-from agentsdk import ConfigError, read_rollouts
+from agentsdk import ConfigError
 from agentsdk.config import Base, Config, PolicyConfig
 from agentsdk.engines.vllm.launch import serve_command
 from agentsdk.models.devices import HOST
@@ -111,7 +111,7 @@ def test_a_checkpoint_that_lacks_weights_is_refused(
 ):
     with pytest.raises(ConfigError, match=message):
         trained(altered(family(name), change), tmp_path / "run")
-    assert list(read_rollouts(tmp_path / "run")) == []
+    assert not list(tmp_path.rglob("*.parquet"))
 
 
 def test_a_cut_off_file_is_refused(family, altered):
@@ -182,3 +182,31 @@ def test_all_weights_of_a_quantised_checkpoint_are_not_trained(family, altered):
     source = altered(family("Qwen3"), quantization_config={"quant_method": "fp8"})
     with pytest.raises(ConfigError, match="is quantised"):
         load(source)
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [("GLM-4-MoE", "layers.1.mlp.gate"), ("Gemma 4 MoE", "layers.1.self_attn.k_proj")],
+)
+def test_what_vllm_cannot_adapt_is_trained_only_on_request(family, name, layer):
+    def frozen(**lora):
+        weights = named_weights(load(family(name), lora=lora), "a")
+        assert any(f"{layer}.lora_A" in key for key in weights)
+        return [key for key, weight in weights.items() if not weight.requires_grad]
+
+    assert [f"{layer}.lora_" in key for key in frozen()] == [True, True]
+    assert frozen(targets=[layer.rpartition(".")[2]]) == []
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "weight"),
+    [
+        ("Qwen3.5", {}, "model.layers.0.linear_attn.A_log"),
+        ("Gemma 3", {}, "model.language_model.norm.weight"),
+        ("Mixtral", {}, "model.layers.0.mlp.experts.gate_up_proj"),
+        ("Mixtral", {"lora": {}}, "model.layers.0.mlp.experts.base_layer.lora_A.weight"),
+    ],
+)
+def test_our_checkpoints_keep_the_names_of_format_1(family, name, keys, weight):
+    names = named_weights(load(family(name), **keys), "a")
+    assert weight in {key.removeprefix("base_model.model.") for key in names}
