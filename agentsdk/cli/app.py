@@ -169,14 +169,21 @@ def agents() -> None:
 
 
 @command_with_settings(short_help="Show versions and devices, and check a config.")
-def doctor(settings: Settings = None) -> None:
+def doctor(
+    settings: Settings = None,
+    card: Annotated[
+        float | None,
+        typer.Option(metavar="GIB", min=0.1, help="Plan the memory for accelerators of this size."),
+    ] = None,
+) -> None:
     """Show versions and devices, and check that the parts of a config fit together."""
     from agentsdk.cli import display
-    from agentsdk.commands.doctor import diagnose
+    from agentsdk.commands.doctor import diagnose, for_card
 
+    config = _config(settings) if settings or card else None
     healthy = True
     with display.warnings():
-        for finding in diagnose(_config(settings) if settings else None):
+        for finding in diagnose(for_card(config, card) if config and card else config):
             verdict = "ok  " if finding.ok else "FAIL"
             print(display.printable(f"{verdict}  {finding.name}: {finding.detail}"), flush=True)
             healthy = healthy and finding.ok

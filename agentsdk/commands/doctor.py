@@ -16,7 +16,9 @@ from agentsdk.data import load_data
 from agentsdk.engines.vllm.launch import serve_command, uses_vllm
 from agentsdk.engines.vllm.requirements import describe_server
 from agentsdk.errors import AgentSDKError, DataError
-from agentsdk.models.devices import find_device
+from agentsdk.memory import Plan, plan_memory
+from agentsdk.memory.choices import changed
+from agentsdk.models.devices import Device, cluster_device, find_device, some_accelerator
 from agentsdk.policies.api import ApiClient
 from agentsdk.policies.policy import context_length
 from agentsdk.policies.template import load_template
@@ -25,7 +27,7 @@ from agentsdk.runner.roster import Roster
 
 _PACKAGES = (
     *("agentsdk", "torch", "transformers", "peft"),
-    *("ray", "vllm", "vllm-ascend", "torch-npu", "megatron-core"),
+    *("ray", "vllm", "vllm-ascend", "torch-npu", "megatron-core", "liger-kernel"),
 )
 _ROWS_CHECKED = 200
 
@@ -60,7 +62,7 @@ def diagnose(config: Config | None = None) -> Iterator[Finding]:
         assert all(finding.ok for finding in diagnose(load_config("config.toml")))
     """
     yield _finding("versions", _versions)
-    yield _finding("devices", partial(_devices, config.trainer.device if config else None))
+    yield _finding("devices", partial(_devices, config))
     if config is None:
         return
     for key in ("train", "eval"):
@@ -71,8 +73,21 @@ def diagnose(config: Config | None = None) -> Iterator[Finding]:
             partial(run_sync, _endpoint, policy) if policy.api else partial(_fit, config, policy)
         )
         yield _finding(f"policy {name}", check)
+    try:
+        plan = _plan(config)
+    except AgentSDKError as error:
+        yield Finding("memory", False, str(error))
+    else:
+        yield _finding("memory", partial(_memory, plan))
+        config = plan.config
     for base in config.bases():
         yield from _engine(config, base)
+
+
+def for_card(config: Config, gib: float) -> Config:
+    """The config as it would run on accelerators of this size."""
+    device = some_accelerator(config.trainer.device)
+    return changed(config, {"trainer.device": device.type, "trainer.memory_gb": gib})
 
 
 def _finding(name: str, check: Callable[[], str]) -> Finding:
@@ -94,10 +109,29 @@ def _versions() -> str:
     return f"{', '.join(found)}; not installed: {', '.join(missing) or 'nothing'}"
 
 
-def _devices(name: str | None) -> str:
+def _device(config: Config | None) -> Device:
+    """A device that is named with its size need not be on this machine."""
+    if config and config.trainer.device and config.trainer.memory_gb:
+        return cluster_device(config.trainer.device, {})
+    return find_device(config.trainer.device if config else None)
+
+
+def _plan(config: Config) -> Plan:
+    trains = any(base.trained for base in config.bases())
+    return plan_memory(config, _device(config), trains=trains).resumed(config.out)
+
+
+def _memory(plan: Plan) -> str:
+    plan.check()
+    return plan.describe()
+
+
+def _devices(config: Config | None) -> str:
     import torch
 
-    device = find_device(name)
+    device = _device(config)
+    if config and config.trainer.memory_gb:
+        return f"planning for {device.type} with {config.trainer.memory_gb:g} GiB"
     if not device.accelerator:
         return f"{device.type}, {torch.get_num_threads()} threads"
     module = torch.get_device_module(device.type)
@@ -151,6 +185,6 @@ def _engine(config: Config, base: Base) -> Iterator[Finding]:
 
 
 def _launch(config: Config, base: Base) -> str:
-    if not uses_vllm(config, base):
+    if not uses_vllm(config, base, device := _device(config)):
         return "embedded"
-    return shlex.join(serve_command(config, base, find_device(config.trainer.device)))
+    return shlex.join(serve_command(config, base, device))

@@ -29,7 +29,11 @@ class EngineConfig(Section):
     deterministic: bool = False
     """Embedded engine: replies do not depend on timing, so a synchronous run repeats exactly."""
     cache_gb: float = Field(2.0, gt=0)
-    """Embedded engine: the most memory that its key-value cache may take."""
+    """Embedded engine: the most GiB that its key-value cache may take. Unless it is set, the memory
+    plan chooses it."""
+    memory_share: float | None = Field(None, gt=0, le=1)
+    """The share of a device's memory that a started vLLM server takes (`gpu_memory_utilization`).
+    By default the memory plan gives a colocated server what the trainer leaves."""
     url: tuple[Url, ...] = ()
     """Running vLLM servers: one URL or a list."""
     command: str | None = Field(None, min_length=1)
@@ -47,8 +51,9 @@ class EngineConfig(Section):
     stall_timeout: float | None = Field(None, gt=0)
     """Seconds after which a vLLM server that samples nothing is left out. By default a tenth of
     `rollout.timeout`, between 2 and 120."""
-    weight_transfer: Literal["folder", "broadcast"] = "folder"
-    """How new weights reach vLLM. Adapters always go through a folder."""
+    weight_transfer: Literal["shared_memory", "folder", "broadcast"] = "folder"
+    """How new weights reach vLLM. Unless it is set, colocated servers that the run starts use
+    `shared_memory`. Adapters always go through a folder."""
 
     @field_validator("url", mode="before")
     @classmethod
@@ -59,6 +64,12 @@ class EngineConfig(Section):
     @classmethod
     def _server_roots(cls, urls: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(url.removesuffix("/v1") for url in urls))
+
+    @model_validator(mode="after")
+    def _colocated_transfer(self) -> Self:
+        if self.share_devices and not self.url and "weight_transfer" not in self.model_fields_set:
+            object.__setattr__(self, "weight_transfer", "shared_memory")
+        return self
 
     @model_validator(mode="after")
     def _one_engine(self) -> Self:

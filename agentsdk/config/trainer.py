@@ -21,11 +21,18 @@ class TrainerConfig(Section):
     dtype: Literal["float32", "bfloat16"] | None = None
     """Type of the arithmetic; trained weights stay float32. By default bfloat16 on accelerators."""
     pack_tokens: int = Field(4096, ge=1)
-    """Distinct tokens a forward pass. A longer sample gets a pack of its own."""
+    """Number of distinct tokens per forward pass (the micro-batch). A longer sample gets a pack of
+    its own. Unless it is set, the memory plan may choose another value."""
     share_prefixes: bool = True
     """Run each distinct prefix once. Off runs every sample whole, for comparison."""
     activation_checkpointing: bool = False
-    """Recompute each layer's activations in the backward pass, to save memory."""
+    """Recompute each layer's activations in the backward pass, to save memory. Unless it is
+    set, the memory plan turns it on where needed."""
+    offload_optimizer: bool = False
+    """Keep AdamW's state in host memory between optimizer steps, and so also while a colocated
+    engine samples. Unless it is set, the memory plan turns it on where needed."""
+    memory_gb: float | None = Field(None, gt=0)
+    """GiB per device that the memory plan may use. By default, what is free at the start."""
     fused_kernels: bool = True
     """Use the device's fused kernels, each of which is checked against the plain path at start."""
     offload: bool = False

@@ -3,10 +3,13 @@
 import importlib.util
 import os
 import re
+import resource
 import socket
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentsdk.errors import ConfigError, import_extra
 
@@ -15,6 +18,17 @@ if TYPE_CHECKING:
 
 OWN_ADDRESS_VARIABLES = ("VLLM_HOST_IP", "HCCL_IF_IP")
 """Each names the address of one machine, so no worker takes it from the driver."""
+GIB = 2**30
+EXPANDABLE_SEGMENTS = "expandable_segments:True"
+_RSS_UNIT = 1 if sys.platform == "darwin" else 1024
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+class Memory(NamedTuple):
+    """In bytes."""
+
+    total: int
+    free: int
 
 
 @dataclass(frozen=True)
@@ -28,6 +42,7 @@ class Device:
     """Patterns of the environment variables that workers take from the driver."""
     worker_defaults: tuple[tuple[str, str], ...] = ()
     """The environment that workers need, unless the driver's says otherwise."""
+    allocator_variable: str | None = None
     port_range_variables: tuple[str, ...] = ()
     vllm_arguments: tuple[str, ...] = ()
     accelerator: bool = True
@@ -44,6 +59,11 @@ class Device:
         return dtype
 
     @property
+    def logits_per_chunk(self) -> int:
+        """How many logits the trainer makes at once: 1 GB or 128 MB in float32."""
+        return 2**28 if self.accelerator else 2**25
+
+    @property
     def process_group_backend(self) -> str:
         """Checkpoints and offloaded weights need collectives on the host too."""
         return ",".join(f"{d.type}:{d.collective_backend}" for d in dict.fromkeys([HOST, self]))
@@ -54,6 +74,38 @@ class Device:
 
         if self.accelerator:
             torch.get_device_module(self.type).empty_cache()
+
+    def memory(self, index: int | None = None) -> Memory:
+        """All of a host's memory counts as free, so that a plan does not change by the minute."""
+        import torch
+
+        if not self.accelerator:
+            limits = [file.read_text() for file in map(Path, _CONTAINER_LIMITS) if file.exists()]
+            installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            total = min([installed, *(int(text) for text in limits if text.strip().isdigit())])
+            return Memory(total, total)
+        module = torch.get_device_module(self.type)
+        if not module.is_available():
+            raise ConfigError(f"trainer.device is {self.type!r}, and this machine has none.")
+        self.free_cache()
+        free, total = module.mem_get_info(index)
+        return Memory(total, free)
+
+    def take_peak_memory(self) -> int:
+        """The most bytes of tensors since the last call; on a host, of the process so far."""
+        import torch
+
+        if not self.accelerator:
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _RSS_UNIT
+        module = torch.get_device_module(self.type)
+        peak: int = module.max_memory_allocated()
+        module.reset_peak_memory_stats()
+        return peak
+
+    def expand_segments(self) -> None:
+        """Before a trainer's first tensor. Packs of ever new lengths would fragment its memory."""
+        if self.allocator_variable and "PYTORCH_ALLOC_CONF" not in os.environ:
+            os.environ.setdefault(self.allocator_variable, EXPANDABLE_SEGMENTS)
 
     def ray_request(self, count: int) -> dict[str, object]:
         """The options with which a Ray task asks for that many of these accelerators."""
@@ -101,6 +153,7 @@ _CUDA = Device(
     visible_variable="CUDA_VISIBLE_DEVICES",
     forwarded=("NCCL_*", "CUDA_DEVICE_MAX_CONNECTIONS"),
     worker_defaults=(("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", "1"),),
+    allocator_variable="PYTORCH_CUDA_ALLOC_CONF",
     flex_attention=True,
     kernel_library="liger_kernel",
 )
@@ -115,10 +168,12 @@ _NPU = Device(
         # A rank and a server share each device, so HCCL needs more than its one default port.
         ("HCCL_HOST_SOCKET_PORT_RANGE", "60000-60050"),
         ("HCCL_NPU_SOCKET_PORT_RANGE", "61000-61050"),
+        ("HCCL_CONNECT_TIMEOUT", "1800"),  # ranks that load slowly would miss the default 120 s
         ("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
         ("DISABLE_L2_CACHE", "1"),
         ("VLLM_ASCEND_ENABLE_NZ", "0"),
     ),
+    allocator_variable="PYTORCH_NPU_ALLOC_CONF",
     port_range_variables=("HCCL_HOST_SOCKET_PORT_RANGE", "HCCL_NPU_SOCKET_PORT_RANGE"),
     # vllm-ascend cannot update weights that it has put in the NZ layout. Up to 0.23 the
     # variable above turns that off; later only this does.
@@ -138,6 +193,12 @@ def find_device(name: str | None = None) -> Device:
         if name or torch_npu.npu.is_available():
             return _NPU
     return _named(name) if name is not None else _CUDA if torch.cuda.is_available() else HOST
+
+
+def some_accelerator(name: str | None) -> Device:
+    """The one that is named, or else this machine's, or else a GPU."""
+    device = _named(name) if name else find_device()
+    return device if device.accelerator else _CUDA
 
 
 def cluster_device(name: str | None, resources: Mapping[str, float]) -> Device:

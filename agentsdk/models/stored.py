@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,7 +12,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from agentsdk.config import PolicyConfig
 from agentsdk.models.layout import Layout, layout_of
-from agentsdk.models.weights import NamedTensors, Weights
+from agentsdk.models.weights import NamedTensors, ShardedWeights, Weights
 
 T = TypeVar("T")
 
@@ -31,6 +31,22 @@ class StoredWeights:
 
     def send(self, consumer: Callable[[NamedTensors], T]) -> T:
         return self.weights.send(functools.partial(_consume, consumer, self.policy))
+
+    @property
+    def places(self) -> Sequence[tuple[str, str]] | None:
+        """As in `ShardedWeights`. None where the weights are in this process."""
+        return self.weights.places if isinstance(self.weights, ShardedWeights) else None
+
+    def cast(self, dtype: str) -> "StoredWeights":
+        if not isinstance(self.weights, ShardedWeights):
+            return self
+        return StoredWeights(self.weights.cast(dtype), self.policy)
+
+    def send_each(self, consumers: Sequence[Callable[[NamedTensors], T]]) -> list[T]:
+        if not isinstance(self.weights, ShardedWeights):
+            return [self.send(consumer) for consumer in consumers]
+        converting = [functools.partial(_consume, each, self.policy) for each in consumers]
+        return self.weights.send_each(converting)
 
 
 def as_stored(policy: PolicyConfig, tensors: NamedTensors, *, whole: bool = False) -> NamedTensors:

@@ -1,9 +1,9 @@
 """How a policy's weights leave a back end, for an engine or an export."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar, runtime_checkable
 
 from agentsdk.config.adapters import ADAPTER_WEIGHTS
 
@@ -45,3 +45,25 @@ def adapter_weights(folder: str) -> Weights:
     from safetensors.torch import load_file
 
     return LocalWeights(lambda: iter(load_file(Path(folder, ADAPTER_WEIGHTS)).items()))
+
+
+@runtime_checkable
+class ShardedWeights(Weights, Protocol):
+    """Weights that several ranks gather, each of which then has every tensor."""
+
+    @property
+    def places(self) -> Sequence[tuple[str, str]]:
+        """Each rank's machine and device."""
+
+    def cast(self, dtype: str) -> "ShardedWeights":
+        """The same weights, with each matrix cast to this type before it is gathered."""
+
+    def send_each(self, consumers: Sequence[Callable[[NamedTensors], T]]) -> list[T]:
+        """Run one picklable consumer in each rank, all at once."""
+
+
+def travel_type(dimensions: int, dtype: "torch.dtype | None") -> "torch.dtype":
+    """Vectors stay in float32, in which an engine may hold them, as it does a router's bias."""
+    import torch
+
+    return dtype if dtype and dimensions > 1 else torch.float32

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -16,7 +17,7 @@ from typing import Protocol
 
 from agentsdk.config import Base, Config, EngineConfig
 from agentsdk.errors import ConfigError
-from agentsdk.models.devices import Device, find_device, listen
+from agentsdk.models.devices import EXPANDABLE_SEGMENTS, Device, find_device, listen
 from agentsdk.models.pretrained import stored_rank, takes_images
 
 LOOPBACK = "127.0.0.1"
@@ -24,7 +25,7 @@ EXTENSION = "agentsdk_worker.Extension"
 EXTENSION_FOLDER = Path(__file__).parent / "extension"
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_SHARED_MEMORY = 0.4
+_SHARE_FLAG = "--gpu-memory-utilization"
 _STOP_SECONDS = 5
 _LOG_TAIL_BYTES = 6000
 
@@ -163,15 +164,22 @@ def serve_command(config: Config, base: Base, device: Device) -> list[str]:
         arguments.append("--trust-remote-code")
     if takes_images(base.first):
         arguments.append("--language-model-only")
-    if base.context_length:
-        arguments += ["--max-model-len", str(base.context_length)]
+    # With -1, vLLM takes the longest context that fits, where the model's own limit might not.
+    arguments += ["--max-model-len", str(base.context_length or -1)]
     if ranks := [stored_rank(policy, policy.lora) for policy in base.values() if policy.lora]:
         rank = next((rank for rank in _ADAPTER_RANKS if rank >= max(ranks)), max(ranks))
         arguments += ["--enable-lora", "--max-loras", str(len(ranks)), "--max-lora-rank", str(rank)]
     if device.accelerator and engine.share_devices:
-        memory = _SHARED_MEMORY / len(config.bases())
-        arguments += ["--enable-sleep-mode", "--gpu-memory-utilization", f"{memory:.2f}"]
+        arguments.append("--enable-sleep-mode")
+    if engine.memory_share:
+        arguments += [_SHARE_FLAG, str(engine.memory_share)]
     return [*_program(engine), *arguments, *device.vllm_arguments, *engine.args]
+
+
+def memory_share(engine: EngineConfig) -> float | None:
+    """The share that the user has set, by its key or among `engine.args`."""
+    given = re.findall(rf"{_SHARE_FLAG}[ =](\d*\.?\d+)", " ".join(engine.args).replace("_", "-"))
+    return float(given[-1]) if given else engine.memory_share
 
 
 def serve_environment(device: Device, inherited: Mapping[str, str]) -> dict[str, str]:
@@ -179,11 +187,18 @@ def serve_environment(device: Device, inherited: Mapping[str, str]) -> dict[str,
     return {
         "VLLM_NO_USAGE_STATS": "1",
         **dict(device.worker_defaults),
-        **inherited,
+        **{name: _without_expandable_segments(name, value) for name, value in inherited.items()},
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "VLLM_SERVER_DEV_MODE": "1",
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
     }
+
+
+def _without_expandable_segments(name: str, value: str) -> str:
+    """Trainers want them, but the allocator that lets a server sleep refuses them."""
+    if not re.fullmatch(r"PYTORCH_\w*ALLOC_CONF", name):
+        return value
+    return ",".join(part for part in value.split(",") if part.strip() != EXPANDABLE_SEGMENTS)
 
 
 def _program(engine: EngineConfig) -> list[str]:

@@ -71,6 +71,22 @@ class Member(Server):
         self.replies += 1
         self.failures.clear()
 
+    async def sleep(self, *, keep_weights: bool) -> None:
+        """Free its device. Weights that are kept are copied to the host."""
+        self.asleep = True
+        await self.post(f"/sleep?level={1 if keep_weights else 2}")
+
+    async def wake_weights(self) -> None:
+        """It takes no request until its cache has woken too."""
+        if self.asleep:
+            await self.post("/wake_up?tags=weights")
+
+    async def wake(self) -> None:
+        await self.wake_weights()  # vLLM ignores the tag of what is awake
+        if self.asleep:
+            await self.post("/wake_up?tags=kv_cache")
+            self.asleep = False
+
     def suspect(self) -> None:
         self.failures.append(time.monotonic())
         self.check_now.set()

@@ -14,6 +14,7 @@ from agentsdk.errors import ConfigError
 from agentsdk.models.devices import find_device
 from agentsdk.models.shards import BUCKET_BYTES, in_buckets, write_shards
 from agentsdk.models.stored import adapter_rank
+from agentsdk.models.weights import travel_type
 from agentsdk.store.files import writing
 
 _channels: dict[str, tuple[str, Channel]] = {}
@@ -34,7 +35,7 @@ class WriteModel:
     def __call__(self, tensors: NamedTensors) -> Sent:
         checksums: Counter[str] = Counter()
         with writing(self.folder):
-            files = write_shards(_cast_and_sum(tensors, self.dtype, checksums), self.folder)
+            files = write_shards(cast_and_sum(tensors, self.dtype, checksums), self.folder)
         return Sent(dict(checksums), tuple(map(str, files)))
 
 
@@ -52,7 +53,7 @@ class WriteAdapter:
         rank, targets = adapter_rank(scaled), sorted({name.split(".")[-3] for name in scaled})
         settings = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": targets}
         checksums: Counter[str] = Counter()
-        cast = _cast_and_sum(iter(scaled.items()), self.dtype, checksums)
+        cast = cast_and_sum(iter(scaled.items()), self.dtype, checksums)
         with writing(self.folder):
             files = write_shards(cast, self.folder, stem="adapter_model", shard_bytes=1 << 62)
             (self.folder / "adapter_config.json").write_text(json.dumps(settings))
@@ -74,7 +75,7 @@ class Broadcast:
         checksums: Counter[str] = Counter()
         channel = self._channel()
         try:
-            channel.send(in_buckets(_cast_and_sum(tensors, self.dtype, checksums), BUCKET_BYTES))
+            channel.send(in_buckets(cast_and_sum(tensors, self.dtype, checksums), BUCKET_BYTES))
         except BaseException:
             close_channel(self.engine)
             raise
@@ -99,8 +100,11 @@ def close_channel(engine: str) -> None:
         _channels.pop(engine)[1].close()
 
 
-def _cast_and_sum(tensors: NamedTensors, dtype: str, checksums: Counter[str]) -> NamedTensors:
+def cast_and_sum(tensors: NamedTensors, dtype: str, checksums: Counter[str] | None) -> NamedTensors:
+    """A checksum is always of the values in the server's `dtype`."""
+    served: torch.dtype = getattr(torch, dtype)
     for name, tensor in tensors:
-        cast = tensor.detach().to(getattr(torch, dtype))
-        checksums[block_of(name)] += checksum(cast)
+        cast = tensor.detach().to(travel_type(tensor.dim(), served))
+        if checksums is not None:
+            checksums[block_of(name)] += checksum(cast.to(served))
         yield name, cast

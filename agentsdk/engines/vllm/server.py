@@ -61,6 +61,8 @@ class WorkerState(BaseModel):
     device: str
     takes_adapters: bool
     unsupported: str | None
+    all_loaded: bool = False
+    """Whether the last update gave it every one of its weights."""
 
 
 class _Models(BaseModel):

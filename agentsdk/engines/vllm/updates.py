@@ -1,5 +1,6 @@
 """Weight updates as transactions, and which weights each server must hold."""
 
+import asyncio
 import shutil
 import time
 import uuid
@@ -12,7 +13,6 @@ from typing import TYPE_CHECKING
 from agentsdk.common.log import logger
 from agentsdk.common.threads import in_thread
 from agentsdk.config import Base, Config
-from agentsdk.engines.base import Weights
 from agentsdk.engines.vllm.member import Member
 from agentsdk.engines.vllm.pool import Pool
 from agentsdk.engines.vllm.server import Server
@@ -21,6 +21,7 @@ from agentsdk.errors import EngineError, RunError
 if TYPE_CHECKING:
     from agentsdk.engines.vllm.broadcast import Broadcaster
     from agentsdk.engines.vllm.sending import Sent
+    from agentsdk.models.stored import StoredWeights
 
 WorkerChecksums = dict[str, list[int]]
 
@@ -49,32 +50,56 @@ class Updates:
         self._broadcaster: Broadcaster | None = None
         self._dtype = ""
         self._synchronous = not config.rollout.max_staleness
-        self._last_given: dict[str, Weights] = {}
+        self._last_given: dict[str, StoredWeights] = {}
+        self._transfer = base.engine.weight_transfer
+        self.discarded = False
+        """Whether the servers sleep without their weights."""
+        self._restoring: asyncio.Future[None] | None = None
 
     @property
     def replace_base(self) -> bool:
         """An adapter is asked for by name, so a server that has lost one says so itself."""
         return any(not update.adapter for update in self.current.values())
 
-    async def publish(self, policy: str, weights: Weights, version: int) -> None:
+    async def publish(self, policy: str, weights: "StoredWeights", version: int) -> None:
         """Pause, load, check, publish, resume. A folder is written before the pause."""
         label = f"{self._run}-{self.count}-{policy}-{version}"
         adapter = self._base[policy].lora is not None
         self._last_given[policy] = weights
-        by_folder = adapter or self._base.engine.weight_transfer == "folder"
+        weights = weights if adapter else weights.cast(self._dtype)
+        by_folder = adapter or self._transfer == "folder"
         written = await self._write(policy, label, weights) if by_folder else None
         async with self._pool.closed():
+            await self._pool.each(Member.wake_weights)
             await self._pool.each(self._pause, leave_the_sick=True)
-            sent = written or await self._broadcast(label, weights)
+            sent = written or await self._send(policy, label, weights)
             update = Update(label, version, adapter, sent)
             await self._pool.each(lambda member: _install(member, update))
             previous, self.current[policy] = self.current.get(policy), update
             if previous and adapter:
                 await self._pool.each(lambda member: _unload(member, previous))
             self.count += 1
+            await self._pool.each(Member.wake)
             await self._pool.each(Member.resume)
+            self.discarded = False
         if previous and previous.sent.files:
             await in_thread(shutil.rmtree, self._folder / previous.label)
+
+    def discard_weights(self) -> bool:
+        """Whether sleeping servers may drop their weights, as the next update replaces them all."""
+        workers = [worker for member in self._pool.answering for worker in member.workers]
+        replaced = self._synchronous and self.replace_base and all(w.all_loaded for w in workers)
+        self.discarded = self.discarded or replaced
+        return self.discarded
+
+    async def restore_discarded(self) -> None:
+        """After a step that changed no weight no update comes, so the last one is sent again."""
+        if self.discarded and self._pool.is_open and not self._pool.fatal:
+            if self._restoring is None or self._restoring.done():
+                [(policy, update)] = self.current.items()
+                again = self.publish(policy, self._last_given[policy], update.version)
+                self._restoring = asyncio.ensure_future(again)
+            await asyncio.shield(self._restoring)
 
     async def resend(self) -> None:
         """For weights that are in no folder. A synchronous trainer has them while calls wait."""
@@ -145,6 +170,8 @@ class Updates:
         return True
 
     def close(self) -> None:
+        if self._restoring:
+            self._restoring.cancel()
         if self._broadcaster:
             self._broadcaster.close()
         shutil.rmtree(self._folder, ignore_errors=True)
@@ -159,7 +186,7 @@ class Updates:
             await member.identify()  # it restarted unseen, and this update mends that
         await member.pause()
 
-    async def _write(self, policy: str, label: str, weights: Weights) -> "Sent":
+    async def _write(self, policy: str, label: str, weights: "StoredWeights") -> "Sent":
         from agentsdk.engines.vllm.sending import WriteAdapter, WriteModel
 
         if not self.current:
@@ -169,13 +196,25 @@ class Updates:
         sent: Sent = await in_thread(weights.send, write)
         return sent
 
-    async def _broadcast(self, label: str, weights: Weights) -> "Sent":
+    async def _send(self, policy: str, label: str, weights: "StoredWeights") -> "Sent":
+        """Straight to the paused servers."""
         from agentsdk.engines.vllm.broadcast import Broadcaster
+        from agentsdk.engines.vllm.handover import HandOverError, hand_over
 
         if not self._pool.answering:
             raise RunError(f"No vLLM server is left. {self._pool.problems()}")
-        self._broadcaster = self._broadcaster or Broadcaster(self._pool, self._device)
-        return await self._broadcaster.send(label, weights)
+        if self._transfer == "broadcast":
+            self._broadcaster = self._broadcaster or Broadcaster(self._pool, self._device)
+            return await self._broadcaster.send(label, weights)
+        try:
+            return await hand_over(self._pool, label, weights, self._device)
+        except HandOverError as error:
+            logger.warning(
+                "The weights cannot reach vLLM through shared memory, so they go through the run "
+                f"folder, which is slower. The cause: {error}"
+            )
+            self._transfer = "folder"
+            return await self._write(policy, label, weights)
 
 
 async def _install(server: Server, update: Update) -> None:

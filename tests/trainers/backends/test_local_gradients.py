@@ -5,7 +5,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
-from agentsdk_trainers.packing import logprobs
 from tests.tiny import BEYOND_PLAIN_ATTENTION
 from tests.trainers.backends.local_setup import (
     WeightedLoss,
@@ -101,7 +100,7 @@ def test_the_trial_finds_a_leak_between_branches_that_nothing_declares(tiny_mode
 
 
 def test_recomputed_layers_and_chunks_give_the_same_gradient(tiny_model, monkeypatch):
-    monkeypatch.setattr(logprobs, "_HOST_LOGITS", 260 * 7)
+    monkeypatch.setattr("agentsdk.models.devices.Device.logits_per_chunk", 260 * 7)
     folder, samples = tiny_model("gpt2", **SHARED["gpt2"]), random_samples(2)
     backend = local_backend(folder, trainer={"activation_checkpointing": True})
     calls = []

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import torch
 from torch import Tensor, nn
 
 from agentsdk.engines.base import Weights
@@ -73,3 +74,8 @@ class Backend(Protocol):
     def load(self, folder: Path) -> None: ...
 
     def close(self) -> None: ...
+
+
+def wait_for_ranks() -> None:
+    """After loading, whose speed differs. They meet on the host, where a long wait is no fault."""
+    torch.distributed.all_reduce(torch.zeros(1))

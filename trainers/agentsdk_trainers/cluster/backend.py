@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -15,6 +15,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from agentsdk.config import Base
 from agentsdk.engines.base import NamedTensors
+from agentsdk.engines.vllm.extension.agentsdk_worker import Place
 from agentsdk.errors import AgentSDKError, RunError
 from agentsdk_trainers.backends.base import Loss, Scores
 from agentsdk_trainers.cluster.planner import cost, plan_shares, share_packs
@@ -34,7 +35,9 @@ class RayBackend:
         self._failure: Exception | None = None
         self._ranks = list(ranks)
         address: tuple[str, int] = self._wait([self._ranks[0].listen.remote()])[0]
-        self._wait([rank.join.remote(address, device_id) for rank, device_id in ranks.items()])
+        self.places: list[Place] = self._wait(
+            [rank.join.remote(address, device_id) for rank, device_id in ranks.items()]
+        )
         loaded: list[tuple[int, bool]] = self._wait(
             [rank.load_backend.remote(base) for rank in self._ranks]
         )
@@ -96,10 +99,10 @@ class RayBackend:
             self._wait([rank.call.remote(method, *args) for rank in self._ranks])
 
     @contextmanager
-    def gathering(self, policy: str) -> Iterator[Callable[..., object]]:
+    def gathering(self, policy: str, dtype: str | None) -> Iterator[Callable[..., object]]:
         """Gives a function that calls rank 0, while the others help it to gather the weights."""
         with self._lock:
-            self._wait([rank.open_weights.remote(policy) for rank in self._ranks])
+            self._wait([rank.open_weights.remote(policy, dtype) for rank in self._ranks])
             first, *others = self._ranks
             helping = [rank.close_weights.remote() for rank in others]
 
@@ -112,6 +115,13 @@ class RayBackend:
             finally:
                 if self._ranks:
                     self._wait([first.close_weights.remote(), *helping])
+
+    def consume_on_each(
+        self, policy: str, dtype: str | None, consumers: Sequence[Callable[[NamedTensors], T]]
+    ) -> list[T]:
+        with self._lock:
+            pairs = zip(self._ranks, consumers, strict=False)
+            return self._wait([rank.consume_all.remote(policy, dtype, own) for rank, own in pairs])
 
     def _wait(self, calls: "Sequence[ObjectRef[T]]", only_first: bool = False) -> list[T]:
         """Looks at each result as it comes, since ranks wait for ever for one that has failed."""
@@ -133,14 +143,25 @@ class RayBackend:
 class _RankWeights:
     backend: RayBackend
     policy: str
+    dtype: str | None = None
+
+    @property
+    def places(self) -> list[Place]:
+        return self.backend.places
+
+    def cast(self, dtype: str) -> "_RankWeights":
+        return replace(self, dtype=dtype)
+
+    def send_each(self, consumers: Sequence[Callable[[NamedTensors], T]]) -> list[T]:
+        return self.backend.consume_on_each(self.policy, self.dtype, consumers)
 
     def stream(self) -> NamedTensors:
-        with self.backend.gathering(self.policy) as call_first:
+        with self.backend.gathering(self.policy, self.dtype) as call_first:
             while bucket := call_first("next_bucket"):
                 yield from safetensors.torch.load(cast(bytes, bucket)).items()
 
     def send(self, consumer: Callable[[NamedTensors], T]) -> T:
-        with self.backend.gathering(self.policy) as call_first:
+        with self.backend.gathering(self.policy, self.dtype) as call_first:
             return cast(T, call_first("consume", consumer))
 
 

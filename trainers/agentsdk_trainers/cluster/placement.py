@@ -14,6 +14,7 @@ from agentsdk.agent.agent import Agent
 from agentsdk.config import Base, Config
 from agentsdk.engines.base import Generator
 from agentsdk.engines.vllm import Launcher
+from agentsdk.memory import Plan, plan_memory
 from agentsdk.models.devices import HOST, Device, cluster_device
 from agentsdk.runner.runner import Runner
 from agentsdk_trainers.cluster.backend import RayBackend
@@ -40,11 +41,7 @@ class Placement:
         self.layout = layout = Layout.of(config, device)
         layout.check(device, [node["Resources"] for node in nodes])
         self.device_count = sum(layout.bundles) or 1
-        # Actors must not choose a device type by themselves.
-        trainer = config.trainer.model_copy(update={"device": device.type})
-        # They read no rows either, and rows in memory may be many.
-        data = config.data.model_copy(update={"train": (), "eval": None})
-        self._config = config.model_copy(update={"trainer": trainer, "data": data})
+        self.configure(config)
         self._backends: list[RayBackend] = []
         environment = worker_environment(config, device, os.environ)
         environment |= unproxied(*{node["NodeManagerAddress"] for node in nodes})
@@ -57,6 +54,22 @@ class Placement:
             self.slots = self.devices.slots()
         if layout.rollout_workers:
             self._cpus = reserve(HOST, [1] * layout.rollout_workers, "SPREAD")
+
+    def configure(self, config: Config) -> None:
+        """The config for the actors that start from now on. Its layout must be the same."""
+        # Actors must not choose a device type by themselves.
+        trainer = config.trainer.model_copy(update={"device": self.device.type})
+        # They read no rows either, and rows in memory may be many.
+        data = config.data.model_copy(update={"train": (), "eval": None})
+        self._config = config.model_copy(update={"trainer": trainer, "data": data})
+
+    def plan_memory(self, config: Config) -> Plan:
+        """For the device of the first rank, which the driver's machine need not have."""
+        if not self.layout.bundles:
+            return plan_memory(config, trains=True)
+        ask = self.device.accelerator and not config.trainer.memory_gb
+        memory = self.devices.memory(self.rank_slots[0]) if ask else None
+        return plan_memory(config, self.device, memory, trains=True)
 
     @property
     def rank_slots(self) -> list[Slot]:

@@ -13,7 +13,8 @@ import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from agentsdk.config import Base, Config
-from agentsdk.engines.base import NamedTensors
+from agentsdk.engines.base import NamedTensors, Weights
+from agentsdk.engines.vllm.extension.agentsdk_worker import Place, place_of
 from agentsdk.models.devices import find_device, listen
 from agentsdk.models.shards import in_buckets, on_host
 from agentsdk_trainers.backends.base import Backend
@@ -27,12 +28,16 @@ _COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 class RankBackend(Backend, Protocol):
     data_rank: int
 
+    def weights(self, policy: str, dtype: torch.dtype | None = None) -> Weights:
+        """With `dtype`, each matrix is cast before it is gathered."""
+
 
 class Rank:
     def __init__(self, code: DriverCode, config: Config, rank: int) -> None:
         code.install()
         self._config, self._rank = config, rank
         self._device = find_device(config.trainer.device)
+        self._device.expand_segments()
 
     def listen(self) -> tuple[str, int]:
         """Open the store at which the ranks meet, on this node's address alone."""
@@ -44,7 +49,7 @@ class Rank:
         )
         return host, port
 
-    def join(self, address: tuple[str, int], device_id: str) -> None:
+    def join(self, address: tuple[str, int], device_id: str) -> Place:
         device = self._device
         if device.accelerator:
             index = device.index(device_id, os.environ)
@@ -57,6 +62,7 @@ class Rank:
             world_size=self._config.trainer.workers,
             timeout=_COLLECTIVE_TIMEOUT,
         )
+        return place_of(torch.device(device.type))
 
     def load_backend(self, base: Base) -> tuple[int, bool]:
         """Gives this rank's data-parallel rank, and whether the model can share prefixes."""
@@ -78,8 +84,9 @@ class Rank:
         self._device.free_cache()
         return result
 
-    def open_weights(self, policy: str) -> None:
-        self._stream: NamedTensors = self._backend.weights(policy).stream()
+    def open_weights(self, policy: str, dtype: str | None) -> None:
+        weights = self._backend.weights(policy, getattr(torch, dtype) if dtype else None)
+        self._stream: NamedTensors = weights.stream()
         self._buckets = in_buckets(on_host(self._stream))
 
     def next_bucket(self) -> bytes | None:
@@ -89,6 +96,14 @@ class Rank:
     def consume(self, consumer: Callable[[NamedTensors], T]) -> T:
         # Not the stream itself, which a consumer that stops early might close.
         return consumer(item for item in self._stream)
+
+    def consume_all(
+        self, policy: str, dtype: str | None, consumer: Callable[[NamedTensors], T]
+    ) -> T:
+        self.open_weights(policy, dtype)
+        result = self.consume(consumer)
+        self.close_weights()
+        return result
 
     def close_weights(self) -> None:
         """Gathering is collective, so every rank goes on to the last tensor."""

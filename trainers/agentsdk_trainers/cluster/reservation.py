@@ -1,5 +1,6 @@
 """A placement group, and the actors in it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -9,7 +10,7 @@ from ray.actor import ActorHandle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from agentsdk.errors import ConfigError
-from agentsdk.models.devices import Device
+from agentsdk.models.devices import Device, Memory, find_device
 
 # Long enough for a run that has just ended to let go of its devices.
 _WAIT_SECONDS = 20
@@ -61,6 +62,12 @@ class Reservation:
         remote = ray.remote(actor).options(**self._options(bundle), **options)
         return remote.remote(*args)
 
+    def memory(self, slot: Slot) -> Memory:
+        """Asked in a process of its own, whose context on the device then ends with it."""
+        ask = ray.remote(max_calls=1)(_memory).options(**self._options(slot.bundle))
+        memory: Memory = ray.get(ask.remote(self._device.type, slot.id))
+        return memory
+
     def _ids(self) -> list[list[str]]:
         resource, request = self._device.ray_resource, self._device.ray_request
 
@@ -79,3 +86,8 @@ class Reservation:
             "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, bundle),
             "runtime_env": {"env_vars": self._environment},
         }
+
+
+def _memory(device_type: str, device_id: str) -> Memory:
+    device = find_device(device_type)
+    return device.memory(device.index(device_id, os.environ))

@@ -12,9 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from agentsdk.models.devices import Device
 from agentsdk_trainers.packing.pack import Floats, Ints, Pack
 
-_HOST_LOGITS, _ACCELERATOR_LOGITS = 2**25, 2**28
-"""Logits a chunk: 128 MB and 1 GB in float32."""
-
 
 class TokenScores(NamedTuple):
     """Float32, differentiable, one value a trained token, after temperature."""
@@ -26,7 +23,7 @@ class TokenScores(NamedTuple):
 
 
 def chunk_rows(vocabulary: int, device: Device) -> int:
-    return max(1, (_ACCELERATOR_LOGITS if device.accelerator else _HOST_LOGITS) // vocabulary)
+    return max(1, device.logits_per_chunk // vocabulary)
 
 
 def token_scores(

@@ -1,24 +1,38 @@
 """Adds weight updates and checksums to vLLM's workers, for `/collective_rpc` to call.
 
 This file runs in vLLM's environment, where agentsdk need not be installed. The trainer imports
-it too, so both ends of a broadcast and of a checksum are the same code.
+it too, so both ends of a transfer and of a checksum are the same code.
 """
 
 import importlib
 import json
+import os
+import pickle
 import re
+import socket
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from datetime import timedelta
+from multiprocessing.connection import Client, Connection
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from safetensors import SafetensorError, safe_open
+from torch.multiprocessing import reductions
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
+Place = tuple[str, str]
+"""A machine's name, and the id of a device on it, which is empty for the host."""
 
+_CONNECT_SECONDS = 60
+_DEVICE_STAGING_BYTES, _HOST_STAGING_BYTES = 256 << 20, 16 << 20
+_DEVICE_ARGUMENT = 6
+"""The place of the device's index among the arguments of torch's and torch-npu's handles."""
+_VISIBLE_VARIABLES = {"cuda": "CUDA_VISIBLE_DEVICES", "npu": "ASCEND_RT_VISIBLE_DEVICES"}
 _TIMEOUT = timedelta(minutes=10)
 _CHECKSUM_CHUNK = 1 << 22
 # Their loaders copy straight into parameters, which a layerwise reload would drop in silence.
@@ -64,16 +78,19 @@ class Channel:
         self._device = device
 
     def send(self, buckets: Iterable[dict[str, torch.Tensor]]) -> None:
-        """Each bucket goes as its names and shapes, then as one flat tensor."""
+        """A bucket's tensors of one type go as their names and shapes, then as one flat tensor."""
         for bucket in buckets:
-            self._send_shapes({name: list(tensor.shape) for name, tensor in bucket.items()})
-            self._broadcast(torch.cat([t.to(self._device).flatten() for t in bucket.values()]))
-        self._send_shapes({})
+            for dtype in dict.fromkeys(tensor.dtype for tensor in bucket.values()):
+                alike = {name: tensor for name, tensor in bucket.items() if tensor.dtype == dtype}
+                self._send_json([_name_of(dtype), {name: t.shape for name, t in alike.items()}])
+                self._broadcast(torch.cat([t.to(self._device).flatten() for t in alike.values()]))
+        self._send_json([])
 
-    def receive(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Tensor]]:
-        while shapes := self._receive_shapes():
+    def receive(self) -> Iterator[tuple[str, torch.Tensor]]:
+        while header := self._receive_json():
+            dtype, shapes = header
             sizes = [torch.Size(shape).numel() for shape in shapes.values()]
-            pieces = self._receive(sum(sizes), dtype).split(sizes)
+            pieces = self._receive(sum(sizes), getattr(torch, dtype)).split(sizes)
             for (name, shape), piece in zip(shapes.items(), pieces, strict=True):
                 yield name, piece.view(shape)
 
@@ -81,15 +98,14 @@ class Channel:
         """Whoever still waits for this end gets an error."""
         del self._group
 
-    def _send_shapes(self, shapes: dict[str, list[int]]) -> None:
-        text = list(json.dumps(shapes).encode())
+    def _send_json(self, value: object) -> None:
+        text = list(json.dumps(value).encode())
         self._broadcast(torch.tensor([len(text)], dtype=torch.int32, device=self._device))
         self._broadcast(torch.tensor(text, dtype=torch.int32, device=self._device))
 
-    def _receive_shapes(self) -> dict[str, list[int]]:
+    def _receive_json(self) -> Any:
         text = self._receive(int(self._receive(1, torch.int32)), torch.int32)
-        shapes: dict[str, list[int]] = json.loads(bytes(text.tolist()))
-        return shapes
+        return json.loads(bytes(text.tolist()))
 
     def _receive(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         return self._broadcast(torch.empty(size, dtype=dtype, device=self._device))
@@ -97,6 +113,131 @@ class Channel:
     def _broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
         self._group.broadcast([tensor], dist.BroadcastOptions()).wait()
         return tensor
+
+
+def place_of(device: torch.device) -> Place:
+    if device.type not in _VISIBLE_VARIABLES:
+        return socket.gethostname(), ""
+    index = torch.get_device_module(device.type).current_device()
+    visible = os.environ.get(_VISIBLE_VARIABLES[device.type])
+    return socket.gethostname(), visible.split(",")[index].strip() if visible else str(index)
+
+
+class Inbox:
+    """A worker's end of a hand-over. It owns the staging buffer, and reads only JSON and bytes.
+
+    A trainer's own memory is in expandable segments, which many containers cannot share.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        size = _DEVICE_STAGING_BYTES if device.type in _VISIBLE_VARIABLES else _HOST_STAGING_BYTES
+        self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        self._listening = ExitStack()
+
+    def listen(self) -> tuple[str, Place]:
+        """In a folder that only this user can enter."""
+        self.close()
+        folder = self._listening.enter_context(tempfile.TemporaryDirectory(prefix="agentsdk-"))
+        path = f"{folder}/inbox"
+        self._listener = socket.create_server(path, family=socket.AF_UNIX)
+        self._listening.enter_context(self._listener).settimeout(_CONNECT_SECONDS)
+        return path, place_of(self._buffer.device)
+
+    def receive(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Tensors are copied out, since vLLM keeps them until their layer is complete."""
+        with self._listening:
+            connection = Connection(self._listener.accept()[0].detach())
+        with connection:
+            connection.send_bytes(self._handle())
+            while pieces := json.loads(_next_message(connection)):
+                complete, offset = [], 0
+                for name, dtype, shape, start, size in pieces:
+                    if start == 0:
+                        tensor = self._buffer.new_empty(shape, dtype=getattr(torch, dtype))
+                    _bytes_of(tensor)[start : start + size] = self._buffer[offset : offset + size]
+                    complete += [(name, tensor)] * (start + size == tensor.nbytes)
+                    offset += size
+                _synchronize(self._buffer)
+                connection.send_bytes(b"")  # The rank refills the buffer while these are loaded.
+                yield from complete
+
+    def close(self) -> None:
+        self._listening.close()
+
+    def _handle(self) -> bytes:
+        # Host memory is shared by name, as file descriptors pass only between related processes.
+        strategy = torch.multiprocessing.get_sharing_strategy()
+        torch.multiprocessing.set_sharing_strategy("file_system")
+        try:
+            return bytes(ForkingPickler.dumps(reductions.reduce_tensor(self._buffer)))
+        finally:
+            torch.multiprocessing.set_sharing_strategy(strategy)
+
+
+class Outbox:
+    """A trainer rank's end. A tensor that is larger than the buffer goes in pieces."""
+
+    def __init__(self, path: str) -> None:
+        if Path(path).stat().st_uid != os.getuid():  # its handle is a pickle
+            raise PermissionError(f"{path} belongs to another user")
+        self._connection = Client(path)
+        self._pieces: list[tuple[str, str, torch.Size, int, int]] = []
+        self._filled = 0
+
+    def open(self, device_index: int | None) -> None:
+        """The worker and this process count their visible devices differently."""
+        rebuild, arguments = pickle.loads(_next_message(self._connection))
+        if device_index is not None:
+            arguments = (
+                *arguments[:_DEVICE_ARGUMENT],
+                device_index,
+                *arguments[_DEVICE_ARGUMENT + 1 :],
+            )
+        self._buffer: torch.Tensor = rebuild(*arguments)
+
+    def put(self, name: str, tensor: torch.Tensor) -> None:
+        data, start = _bytes_of(tensor.contiguous()), 0
+        while True:
+            piece = data[start : start + len(self._buffer) - self._filled]
+            self._buffer[self._filled : self._filled + len(piece)].copy_(piece)
+            self._pieces.append((name, _name_of(tensor.dtype), tensor.shape, start, len(piece)))
+            start, self._filled = start + len(piece), self._filled + len(piece)
+            if self._filled == len(self._buffer):
+                self._flush()
+            if start == len(data):
+                return
+
+    def finish(self) -> None:
+        self._flush()
+        self._connection.send_bytes(b"[]")
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _flush(self) -> None:
+        if self._pieces:
+            _synchronize(self._buffer)
+            self._connection.send_bytes(json.dumps(self._pieces).encode())
+            _next_message(self._connection)
+            self._pieces, self._filled = [], 0
+
+
+def _next_message(connection: Connection) -> bytes:
+    if not connection.poll(_TIMEOUT.total_seconds()):
+        raise TimeoutError("the other end of the hand-over does not answer")
+    return connection.recv_bytes()
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(-1).view(torch.uint8)
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _synchronize(tensor: torch.Tensor) -> None:
+    torch.get_device_module(tensor.device.type).synchronize(tensor.device)
 
 
 class Extension:
@@ -107,17 +248,20 @@ class Extension:
 
     _agentsdk_label = ""
     _agentsdk_changed = False
+    _agentsdk_all_loaded = False
     _agentsdk_loaded: frozenset[str] = frozenset()
     _agentsdk_channel: tuple[str, Channel] | None = None
+    _agentsdk_inbox: Inbox | None = None
 
     def agentsdk_state(self: Any) -> dict[str, Any]:
         return {
             "label": self._agentsdk_label,
             "changed": self._agentsdk_changed,
-            "dtype": str(self.model_config.dtype).removeprefix("torch."),
+            "dtype": _name_of(self.model_config.dtype),
             "device": self.device.type,
             "takes_adapters": self.lora_config is not None,
             "unsupported": _unsupported(self),
+            "all_loaded": self._agentsdk_all_loaded,
         }
 
     def agentsdk_load_folder(self: Any, label: str, files: list[str]) -> str | None:
@@ -135,7 +279,20 @@ class Extension:
         if self._agentsdk_channel is None or self._agentsdk_channel[0] != channel:
             rank = first_rank + self.rank
             self._agentsdk_channel = channel, Channel(host, port, rank, size, self.device)
-        _load(self, label, self._agentsdk_channel[1].receive(self.model_config.dtype))
+        _load(self, label, self._agentsdk_channel[1].receive())
+
+    def agentsdk_open_inbox(self: Any) -> tuple[str, Place]:
+        inbox: Inbox = self._agentsdk_inbox or Inbox(self.device)
+        self._agentsdk_inbox = inbox
+        return inbox.listen()
+
+    def agentsdk_load_inbox(self: Any, label: str) -> str | None:
+        """Says what went wrong with the hand-over, if anything."""
+        try:
+            _load(self, label, self._agentsdk_inbox.receive())
+        except (EOFError, OSError) as error:
+            return f"{type(error).__name__}: {error}"
+        return None
 
     def agentsdk_restore(self: Any, label: str) -> None:
         """Go back to the weights that the server started with."""
@@ -186,18 +343,45 @@ def _unsupported(worker: Any) -> str | None:
 
 
 def _load(worker: Any, label: str, tensors: NamedTensors) -> None:
-    """vLLM's layerwise reload redoes, in place, what a platform does to weights after loading."""
+    """vLLM's reload neither says what was loaded nor finishes after an error. So this steps in."""
     from vllm.config import set_current_vllm_config
+
+    model, names, errors = worker.get_model(), set[str](), []
+
+    def load_weights(weights: NamedTensors, own: Any = model.load_weights) -> object:
+        try:
+            loaded = own(weights)
+        except Exception as error:
+            errors.append(error)
+            return None
+        names.update(map(_plain, loaded or dict(model.named_parameters())))
+        return loaded
+
+    worker._agentsdk_label, worker._agentsdk_changed = label, True
+    vars(model)["load_weights"] = load_weights
+    try:
+        with set_current_vllm_config(worker.vllm_config), torch.no_grad():
+            _reload(worker, model, tensors)
+    finally:
+        del vars(model)["load_weights"]
+    worker._agentsdk_loaded = frozenset(names)
+    worker._agentsdk_all_loaded = names >= {_plain(name) for name, _ in model.named_parameters()}
+    if errors:
+        raise errors[0]
+
+
+def _reload(worker: Any, model: Any, tensors: NamedTensors) -> None:
+    """A layerwise reload redoes, in place, what a platform does to weights after loading."""
     from vllm.model_executor.model_loader import reload
 
-    model = worker.get_model()
-    worker._agentsdk_label, worker._agentsdk_changed = label, True
-    with set_current_vllm_config(worker.vllm_config), torch.no_grad(), ExitStack() as stack:
-        if worker.model_config.hf_config.model_type not in _LOADED_IN_PLACE:
-            reload.initialize_layerwise_reload(model)
-            stack.callback(reload.finalize_layerwise_reload, model, worker.model_config)
-        loaded = model.load_weights(tensors)
-    worker._agentsdk_loaded = frozenset(map(_plain, loaded or dict(model.named_parameters())))
+    if worker.model_config.hf_config.model_type in _LOADED_IN_PLACE:
+        model.load_weights(tensors)
+    elif hasattr(worker, "reload_weights"):  # It also frees memory and renews derived weights.
+        worker.reload_weights(weights_iterator=tensors)
+    else:
+        reload.initialize_layerwise_reload(model)
+        model.load_weights(tensors)
+        reload.finalize_layerwise_reload(model, worker.model_config)
 
 
 def _plain(name: str) -> str:

@@ -18,9 +18,11 @@ from safetensors.torch import load_file
 from agentsdk.config import Config, Sampling
 from agentsdk.engines.base import Request
 from agentsdk.engines.vllm import VllmEngine
-from agentsdk.engines.vllm.extension.agentsdk_worker import Channel, checksum
+from agentsdk.engines.vllm.extension.agentsdk_worker import Channel, Inbox, checksum
 
 VOCABULARY = 200
+DISCARDED = 77
+"""The shift of a server that has dropped its weights."""
 SHIFT = "model.layers.0.input_layernorm.weight"
 FAULTS = ("cut", "slow", "503", "429", "html", "no choices", "bad ids", "other prompt", "abort")
 
@@ -54,7 +56,7 @@ class FakeVllm:
         self.before_token = None
         self.before_load = None
         self.tokenize = None
-        self.skips_loads = False
+        self.skips_loads, self.complete = False, True
         self.port = 0
         self._random = random.Random(seed)
         self._runner = None
@@ -67,6 +69,7 @@ class FakeVllm:
         """Also after `kill`: on the same port, with the weights that it first had."""
         self.weights, self.label, self.changed = shifted(0).tensors, "", False
         self.pauses, self.channel, self.running = 0, None, asyncio.Event()
+        self.inbox, self.asleep, self.sleep_levels = Inbox(torch.device("cpu")), set(), []
         self.running.set()
         app = web.Application()
         app.router.add_post("/v1/completions", self._complete)
@@ -79,6 +82,7 @@ class FakeVllm:
     async def kill(self):
         runner, self._runner, self.channel = self._runner, None, None
         if runner:
+            self.inbox.close()
             for site in runner.sites:
                 await site.stop()
             for connection in runner.server.connections:
@@ -90,6 +94,7 @@ class FakeVllm:
         request = await http.json()
         self.requests.append(request)
         await self.running.wait()
+        assert not self.asleep, "a request has reached a sleeping server"
         fault = self._random.choice(FAULTS) if self._random.random() < self.fault_rate else None
         self.faults[fault] += 1
         limit = request["max_tokens"] // 2 if fault == "abort" else request["max_tokens"]
@@ -149,13 +154,24 @@ class FakeVllm:
         if http.path == "/pause":
             self.pauses += 1
             self.running.clear()
+        if http.path == "/sleep" and not self.asleep:
+            self.asleep = {"weights", "kv_cache"}
+            self.sleep_levels.append(int(http.query["level"]))
+            if self.sleep_levels[-1] == 2:
+                self.weights = shifted(DISCARDED).tensors
+        if http.path == "/wake_up":
+            self.asleep -= set(http.query.getall("tags", self.asleep))
         if http.path == "/resume":
             self.running.set()
         return web.Response()
 
     async def agentsdk_state(self):
         state = {"label": self.label, "changed": self.changed, "dtype": "float32", "device": "cpu"}
-        return state | {"takes_adapters": False, "unsupported": None}
+        return state | {
+            "takes_adapters": False,
+            "unsupported": None,
+            "all_loaded": self.changed and self.complete,
+        }
 
     async def agentsdk_load_folder(self, label, files):
         await self._load(label, lambda: load_file(files[0]))
@@ -165,10 +181,19 @@ class FakeVllm:
             place = (host, port, first_rank, size, torch.device("cpu"))
             self.channel = channel, await asyncio.to_thread(Channel, *place)
         try:
-            await self._load(label, lambda: dict(self.channel[1].receive(torch.float32)))
+            await self._load(label, lambda: dict(self.channel[1].receive()))
         except RuntimeError as error:
             self.channel = None
             raise web.HTTPInternalServerError(text=str(error)) from None
+
+    async def agentsdk_open_inbox(self):
+        return self.inbox.listen()
+
+    async def agentsdk_load_inbox(self, label):
+        try:
+            await self._load(label, lambda: dict(self.inbox.receive()))
+        except (EOFError, OSError) as error:
+            return repr(error)
 
     async def agentsdk_restore(self, label):
         self.weights, self.label, self.changed = shifted(0).tensors, label, False
@@ -178,6 +203,7 @@ class FakeVllm:
 
     async def _load(self, label, read):
         assert not self.running.is_set(), "weights are loaded only during a pause"
+        assert "weights" not in self.asleep
         if self.before_load:
             await self.before_load()
         tensors = await asyncio.to_thread(read)

@@ -59,7 +59,11 @@ class Worker(Extension):
 
 
 def same(ours, fresh):
-    return torch.equal(ours.bfloat16(), fresh.bfloat16())
+    return (
+        torch.equal(ours, fresh)
+        if ours.dim() <= 1
+        else torch.equal(ours.bfloat16(), fresh.bfloat16())
+    )
 
 
 def update(job, meeting):

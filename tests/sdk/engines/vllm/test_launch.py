@@ -172,16 +172,25 @@ async def test_the_run_stops_with_the_log_when_its_last_server_exits(configure):
 def test_the_flags_follow_the_config(configure):
     policies = {"critic": {"lora": {"rank": 20}}, "judge": {"frozen": True}}
     keys = {"lora": {"rank": 4}, "policies": policies, "context_length": 99}
-    config = configure([], {"args": ["--seed", "1"]}, sampling={"top_p": 0.9}, **keys)
+    config = configure(
+        [], {"args": ["--seed", "1"], "memory_share": 0.4}, sampling={"top_p": 0.9}, **keys
+    )
     line = " ".join(launch.serve_command(config, config.bases()[0], ACCELERATOR))
     for flags in (
         "--dtype bfloat16",
         "--logprobs-mode raw_logprobs",
         "--max-model-len 99",
         "--enable-lora --max-loras 2 --max-lora-rank 32",
-        "--enable-sleep-mode --gpu-memory-utilization 0.40 --seed 1",
+        "--enable-sleep-mode --gpu-memory-utilization 0.4 --seed 1",
     ):
         assert flags in line
+
+
+def test_a_server_takes_the_context_that_fits_and_no_expandable_segments(configure):
+    config = configure([])
+    assert "--max-model-len -1" in " ".join(launch.serve_command(config, config.bases()[0], HOST))
+    inherited = {"PYTORCH_NPU_ALLOC_CONF": "page_size:1g,expandable_segments:True"}
+    assert launch.serve_environment(HOST, inherited)["PYTORCH_NPU_ALLOC_CONF"] == "page_size:1g"
 
 
 def test_the_extension_loads_where_agentsdk_is_not_installed():

@@ -70,11 +70,12 @@ def engine_on(server, config):
     return VllmEngine(config, config.bases()[0], launcher=lambda: nullcontext([server]))
 
 
-@pytest.mark.parametrize("way", ["folder", "broadcast"])
-def test_the_team_trains_on_the_weights_that_it_samples_with(server, tmp_path, way):
+@pytest.mark.parametrize("way", ["shared_memory", "folder", "broadcast"])
+def test_the_team_trains_on_the_weights_that_it_samples_with(server, tmp_path, way, caplog):
     result = train(team_config(tmp_path, engine={"url": server.url, "weight_transfer": way}))
 
     assert [line["rollout/logprob_gap"] < 1e-3 for line in result.metrics] == [True, True]
+    assert "shared memory" not in caplog.text
     samples = [s for r in read_rollouts(tmp_path) if r.step == 2 for s in r.samples]
     assert {version for sample in samples for version in sample.versions} == {1}
     assert min(sample.turns[0].start for sample in samples) > 128
@@ -138,6 +139,7 @@ async def test_each_policy_has_its_own_weights_after_an_update_and_a_sleep(serve
             with pytest.raises(RunError, match="stale weights"):
                 await engine.verify(name, scorer(model, name))
             await engine.update_weights(name, Tensors(weights), 1)
+        await gap(engine, "default", scorer(model, "default"))
         async with engine.asleep():
             pass
         for name in policies:

@@ -14,7 +14,7 @@ from agentsdk.models.shards import write_shards
 from tests.sdk.engines.vllm.fake import SHIFT, FakeVllm, engine_for, sample, serving, shifted, until
 
 pytestmark = pytest.mark.anyio
-both_ways = pytest.mark.parametrize("way", ["folder", "broadcast"])
+every_way = pytest.mark.parametrize("way", ["shared_memory", "folder", "broadcast"])
 
 
 async def sample_everywhere(engine):
@@ -23,7 +23,7 @@ async def sample_everywhere(engine):
     ]
 
 
-@both_ways
+@every_way
 async def test_every_server_gets_every_update(configure, monkeypatch, way):
     monkeypatch.setattr("agentsdk.engines.vllm.sending.BUCKET_BYTES", 16)
     async with serving(FakeVllm(), FakeVllm()) as servers:
@@ -37,7 +37,7 @@ async def test_every_server_gets_every_update(configure, monkeypatch, way):
     assert not list(config.out.rglob("*.safetensors"))
 
 
-@both_ways
+@every_way
 async def test_an_update_that_does_not_arrive_stops_all_sampling(configure, way):
     async with serving(FakeVllm(), FakeVllm()) as servers:
         servers[1].skips_loads = True
@@ -74,7 +74,7 @@ async def test_a_request_that_reaches_a_paused_server_is_not_given_the_old_versi
         assert await late == [(1, 1)]
 
 
-@both_ways
+@every_way
 async def test_a_dead_server_comes_back_only_with_current_weights(configure, way):
     async with (
         serving(FakeVllm(), FakeVllm()) as servers,
@@ -97,7 +97,7 @@ async def test_a_dead_server_comes_back_only_with_current_weights(configure, way
         assert servers[0].requests
 
 
-@both_ways
+@every_way
 async def test_a_server_that_dies_during_an_update_is_left(configure, way):
     async def die():
         dying.append(asyncio.ensure_future(servers[0].kill()))
@@ -112,7 +112,7 @@ async def test_a_server_that_dies_during_an_update_is_left(configure, way):
         await dying[0]
 
 
-@both_ways
+@every_way
 async def test_a_restart_that_no_request_saw_is_mended_by_the_next_update(configure, way):
     async with (
         serving(FakeVllm()) as (server,),

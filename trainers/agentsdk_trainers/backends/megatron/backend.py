@@ -19,12 +19,13 @@ from agentsdk.errors import ConfigError
 from agentsdk.models.devices import HOST, find_device
 from agentsdk.models.pretrained import load_architecture
 from agentsdk.models.weights import LocalWeights, Weights
-from agentsdk_trainers.backends.base import Loss, Scores
+from agentsdk_trainers.backends.base import Loss, Scores, wait_for_ranks
 from agentsdk_trainers.backends.megatron import transfer
 from agentsdk_trainers.backends.megatron.layout import Piece
 from agentsdk_trainers.backends.megatron.model import TreeModel
-from agentsdk_trainers.backends.megatron.optimizer import MOMENTS, ShardedAdamW
+from agentsdk_trainers.backends.megatron.optimizer import ShardedAdamW
 from agentsdk_trainers.backends.megatron.support import check_supported
+from agentsdk_trainers.backends.moments import MOMENTS
 from agentsdk_trainers.packing.pack import Pack
 
 T = TypeVar("T")
@@ -44,9 +45,10 @@ class MegatronBackend:
         self.data_rank: int = parallel_state.get_data_parallel_rank()
         self.data_size: int = parallel_state.get_data_parallel_world_size()
         self._model = self._build()
-        self._optimizer = ShardedAdamW(self._model, config.optim)
+        self._optimizer = ShardedAdamW(self._model, config.optim, config.trainer.offload_optimizer)
         # Into the float32 weights, which would otherwise start from their bfloat16 rounding.
         transfer.read_pretrained(self._optimizer.pieces(), self._base.first)
+        wait_for_ranks()
         self._optimizer.update_model()
 
     @torch.no_grad()
@@ -79,10 +81,10 @@ class MegatronBackend:
         metrics = _run_schedule(self._optimizer.replica, packs, finish)
         return _total(metrics) | {"grad_norm": self._optimizer.step(lr)}
 
-    def weights(self, policy: str) -> Weights:
+    def weights(self, policy: str, dtype: torch.dtype | None = None) -> Weights:
         pieces = list(self._optimizer.pieces(copies=False))
         return LocalWeights(
-            lambda: transfer.gather(pieces, self._model.layout.shapes, self._device)
+            lambda: transfer.gather(pieces, self._model.layout.shapes, self._device, dtype)
         )
 
     def save(self, folder: Path) -> None:
@@ -119,6 +121,7 @@ class MegatronBackend:
         if reference.lora:
             raise ConfigError("On Megatron, the KL reference cannot be an adapter. Merge it first.")
         transfer.read_pretrained(model.pieces(), reference)
+        wait_for_ranks()
         return model
 
     def _state(self, copies: bool) -> Iterator[Piece]:

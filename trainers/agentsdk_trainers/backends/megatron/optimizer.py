@@ -13,12 +13,12 @@ from torch import Tensor
 from agentsdk.config.algorithm import OptimConfig
 from agentsdk_trainers.backends.megatron.layout import Piece
 from agentsdk_trainers.backends.megatron.model import TreeModel
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
+from agentsdk_trainers.backends.moments import MOMENTS, moments_on_device, zero_moment
 
 
 class ShardedAdamW:
-    def __init__(self, model: TreeModel, optim: OptimConfig) -> None:
+    def __init__(self, model: TreeModel, optim: OptimConfig, offload: bool) -> None:
+        self._offload = offload
         self._model, self._max_grad_norm = model, optim.max_grad_norm
         sharded = DistributedDataParallelConfig(
             use_distributed_optimizer=True, grad_reduce_in_fp32=True
@@ -41,7 +41,7 @@ class ShardedAdamW:
         self._adam = self._megatron.optimizer
         self.steps = torch.zeros(())
         for master in self._megatron.get_parameters():
-            self._adam.state[master] = {key: torch.zeros_like(master) for key in MOMENTS}
+            self._adam.state[master] = {key: zero_moment(master, offload) for key in MOMENTS}
 
     def zero_grad(self) -> None:
         self.replica.zero_grad_buffer()
@@ -60,7 +60,8 @@ class ShardedAdamW:
                 group.update(lr=lr, step=int(self.steps))
                 for master in group["params"]:
                     self._adam.state[master]["step"] = self.steps.clone()
-            self._megatron.step_with_ready_grads()
+            with moments_on_device(self._adam, self._offload):
+                self._megatron.step_with_ready_grads()
             self.steps += 1
         return norm
 

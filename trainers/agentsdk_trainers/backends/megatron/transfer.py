@@ -29,6 +29,7 @@ from agentsdk.engines.base import NamedTensors
 from agentsdk.models.devices import Device
 from agentsdk.models.pretrained import reading, stored_tensors
 from agentsdk.models.saving import load_tensors, save_tensors
+from agentsdk.models.weights import travel_type
 from agentsdk_trainers.backends.megatron.layout import Piece
 
 
@@ -49,14 +50,17 @@ def _check_shape(piece: Piece, found: Iterable[int] | None) -> None:
 
 
 def gather(
-    pieces: Iterable[Piece], shapes: Mapping[str, torch.Size], device: Device
+    pieces: Iterable[Piece],
+    shapes: Mapping[str, torch.Size],
+    device: Device,
+    dtype: torch.dtype | None,
 ) -> NamedTensors:
     """Collective. One whole tensor at a time, given that no two ranks' pieces overlap."""
     by_name = defaultdict(list)
     for piece in pieces:
         by_name[piece.name].append(piece)
     for name, shape in shapes.items():
-        whole = torch.zeros(shape, dtype=torch.float32, device=device.type)
+        whole = torch.zeros(shape, dtype=travel_type(len(shape), dtype), device=device.type)
         for piece in by_name[name]:
             whole[piece.slices] = piece.values
         dist.all_reduce(whole)

@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 from agentsdk.config import Base, Config
 from agentsdk.models.devices import HOST
 from agentsdk.models.loading import load_model
+from agentsdk_trainers.backends.base import wait_for_ranks
 from agentsdk_trainers.backends.transformers.local import LocalBackend
 from agentsdk_trainers.backends.transformers.pack_model import PackModel
 
@@ -45,14 +46,13 @@ class FsdpBackend(LocalBackend):
         # The root takes the embeddings and the output layer, which may be one tensor.
         for unit in [*packed.layers, packed]:
             self._shard(unit)
+        wait_for_ranks()
         return packed
 
     def _shard(self, unit: nn.Module) -> None:
         for weight in unit.parameters():
             if not isinstance(weight, DTensor):
-                weight.data = weight.data.to(
-                    torch.float32 if weight.requires_grad else self.base_dtype
-                )
+                weight.data = weight.data.to(torch.float32 if weight.requires_grad else self.dtype)
         offload = CPUOffloadPolicy(pin_memory=self.device.accelerator)
         sharded = fully_shard(
             unit,

@@ -12,8 +12,9 @@ from agentsdk.config import Base, Config
 from agentsdk.models.devices import HOST, find_device
 from agentsdk.models.loading import load_model, named_weights, use_policy
 from agentsdk.models.saving import load_tensors, save_tensors
-from agentsdk.models.weights import LocalWeights, NamedTensors, Weights
+from agentsdk.models.weights import LocalWeights, NamedTensors, Weights, travel_type
 from agentsdk_trainers.backends.base import Loss, Scores
+from agentsdk_trainers.backends.moments import MOMENTS, moments_on_device, zero_moment
 from agentsdk_trainers.backends.transformers.pack_model import PackModel
 from agentsdk_trainers.backends.transformers.sharing_check import check_sharing
 from agentsdk_trainers.packing.pack import Floats, Pack
@@ -30,6 +31,7 @@ class LocalBackend:
         self.dtype = self.device.dtype(config.trainer.dtype)
         self.base_dtype = torch.float32 if base.trains_all_weights else self.dtype
         self._packed = self._load(base) if model is None else self._for_packs(model.eval())
+        self._offloads = config.trainer.offload_optimizer
         self._references: dict[str, PackModel] = {}
         self.model: nn.Module | None = self._packed.model
         self.shares_prefixes = check_sharing(self._packed, base.context_length)
@@ -59,7 +61,7 @@ class LocalBackend:
         (group,) = optimizer.param_groups
         # Made now, they do not end up scattered among freed activations, where they would keep
         # the heap from being reused. The first step then also has the peak of every later one.
-        _start_moments(optimizer)
+        _start_moments(optimizer, self._offloads)
         try:
             metrics = self._total(self._backward(policy, packs, loss))
             gradients = [weight.grad for weight in group["params"] if weight.grad is not None]
@@ -68,16 +70,17 @@ class LocalBackend:
                 if norm > self.config.optim.max_grad_norm:
                     torch._foreach_mul_(gradients, self.config.optim.max_grad_norm / norm)
                 group["lr"] = lr
-                optimizer.step()
+                with moments_on_device(optimizer, self._offloads):
+                    optimizer.step()
             return metrics | {"grad_norm": norm}
         finally:
             # Freed, not zeroed: sampling comes next and can use the memory.
             optimizer.zero_grad()
 
-    def weights(self, policy: str) -> Weights:
+    def weights(self, policy: str, dtype: torch.dtype | None = None) -> Weights:
         def stream() -> NamedTensors:
             for name, weight in self._named_weights(policy).items():
-                yield name, self._whole(weight.detach())
+                yield name, self._whole(weight.detach().to(travel_type(weight.dim(), dtype)))
 
         return LocalWeights(stream)
 
@@ -92,7 +95,10 @@ class LocalBackend:
         self._references.clear()
 
     def _load(self, base: Base) -> PackModel:
-        return self._for_packs(load_model(base, self.device, self.base_dtype, self.config.seed))
+        model = load_model(base, self.device, self.base_dtype, self.config.seed)
+        if not base.trained:
+            _cast_matrices(model, self.dtype)
+        return self._for_packs(model)
 
     def _for_packs(self, model: nn.Module) -> PackModel:
         deterministic, fused = self.base.engine.deterministic, self.config.trainer.fused_kernels
@@ -137,7 +143,7 @@ class LocalBackend:
     def _state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
         for policy, optimizer in self._optimizers.items():
-            _start_moments(optimizer)
+            _start_moments(optimizer, self._offloads)
             for name, weight in self._named_weights(policy).items():
                 state[f"{policy}.{name}"] = weight.detach()
                 moments = optimizer.state[weight]
@@ -145,14 +151,21 @@ class LocalBackend:
         return state
 
 
-def _start_moments(optimizer: torch.optim.Optimizer) -> None:
+def _start_moments(optimizer: torch.optim.Optimizer, offload: bool) -> None:
     """AdamW would make its state only within its first step."""
     for weight in optimizer.param_groups[0]["params"]:
         optimizer.state[weight] = optimizer.state[weight] or {
             "step": torch.zeros((), device=weight.device),
-            "exp_avg": torch.zeros_like(weight),
-            "exp_avg_sq": torch.zeros_like(weight),
+            **{key: zero_moment(weight, offload) for key in MOMENTS},
         }
+
+
+def _cast_matrices(model: nn.Module, dtype: torch.dtype) -> None:
+    """What autocast would do in every pass. So a reference is smaller, and its results the same."""
+    tables = {layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)}
+    for layer in model.modules():
+        if type(layer) is nn.Linear and layer.weight not in tables:
+            layer.weight.data = layer.weight.data.to(dtype)
 
 
 def _to_array(values: Tensor) -> Floats:
