@@ -9,9 +9,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, Self, TypedDict
 
+import numpy as np
+from numpy.typing import NDArray
+
 Rewards = dict[str, float]
 Status = Literal["ok", "empty", "failed", "timeout"]
 FinishReason = Literal["stop", "length", "context"]
+Routing = NDArray[np.int16]
+"""[tokens, layers, experts per token]: the experts that were used, ascending, or -1 if unknown."""
 
 TOOL_COMPONENT = "tool"
 """The sum of a chat's tool rewards, so a chat without it has 0 and lacks nothing."""
@@ -216,6 +221,9 @@ class Sample:
     inherited_replies: int = 0
     """How many replies its chat took over from the same role, as a fork."""
     tools: list[dict[str, Any]] = field(default_factory=list)
+    routing: Routing | None = field(default=None, compare=False, repr=False)
+    """In a mixture of experts, those that the engine used, from the first token on for as far as
+    it told. The trainer replays them. They are not stored in the run folder."""
 
     @property
     def temperatures(self) -> list[float]:

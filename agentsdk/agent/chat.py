@@ -230,7 +230,8 @@ class Chat(Transcript):
         if len(ids) >= policy.context_length:
             await self._note_full_context(len(ids), policy.context_length)
             return Reply("", "", finish_reason="context", tokens=0)
-        generation = await rollout.generate(policy, ids, sampling, self.role, self.id, turn)
+        routed = self._log.routed(ids) if self.train else None
+        generation = await rollout.generate(policy, ids, sampling, self.role, self.id, turn, routed)
         id_prefix = f"call_{derive_seed(self.id, turn):x}"
         return self._log.read(policy, self._schemas, prefill, generation, sampling, id_prefix)
 

@@ -90,12 +90,19 @@ class LiveRollout:
                 await self.cleanup.aclose()
 
     async def generate(
-        self, policy: Policy, ids: list[int], sampling: Sampling, role: str, chat_id: str, turn: int
+        self,
+        policy: Policy,
+        ids: list[int],
+        sampling: Sampling,
+        role: str,
+        chat_id: str,
+        turn: int,
+        routed: int | None = 0,
     ) -> Generation:
+        """The experts of the first `routed` ids are known already. With None, none are needed."""
         seed = derive_seed(self.seed, chat_id, turn)
-        request = Request(
-            ids, sampling, seed, policy.name, role, self.group_id, self.rollout_id, chat_id
-        )
+        names = (policy.name, role, self.group_id, self.rollout_id, chat_id)
+        request = Request(ids, sampling, seed, *names, None if self.evaluation else routed)
         return await policy.generate(request, self.calls)
 
     def log(self, entries: Mapping[str, object]) -> None:

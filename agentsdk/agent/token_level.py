@@ -9,6 +9,7 @@ from agentsdk.common.log import warn_once
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
 from agentsdk.errors import ConfigError
+from agentsdk.models.routing import joined
 from agentsdk.policies.policy import Policy
 from agentsdk.records import FinishReason, Sample, Turn
 
@@ -53,7 +54,7 @@ class TokenLevel:
         # A copy, since the caller may well extend the lists that it is given.
         kept = Generation(
             generation.token_ids[:], generation.logprobs[:], generation.finish_reason,
-            generation.versions[:],
+            generation.versions[:], routing=generation.routing,
         )  # fmt: skip
         self._sampled.append(
             _Sampled(policy.name, len(ids), hash(tuple(ids)), kept, sampling.temperature)
@@ -96,6 +97,9 @@ def _take(sample: Sample, sampled: _Sampled, span: range, wanted: Sequence[int] 
     whole = len(span) == len(generation.token_ids) and generation.finish_reason == "stop"
     reason: FinishReason = "stop" if whole else "length"
     sample.turns.append(Turn(span.start, span.stop, sampled.temperature, reason))
+    if generation.routing is not None:
+        known = 0 if sample.routing is None else len(sample.routing)
+        sample.routing = joined(sample.routing, generation.routing[known : span.stop - 1])
     for offset, place in enumerate(span if sample.train and sampled.temperature > 0 else ()):
         if place not in sampled.trained and (wanted is None or wanted[place]):
             sampled.trained.add(place)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
+from agentsdk.models.routing import joined
 from agentsdk.policies.instructions import with_instruction
 from agentsdk.policies.policy import Policy
 from agentsdk.policies.replies import as_message, read_reply
@@ -91,10 +92,14 @@ class TokenLog:
             self._prompt = self._build_prompt(policy, tools)
         return self._prompt
 
+    def routed(self, prompt: list[int]) -> int:
+        """How many ids of this prompt already have the experts with which they were sampled."""
+        routing = self.samples[-1].routing if self.samples else None
+        return len(routing) if routing is not None and self._continues(prompt) else 0
+
     def record(self, message: Message, prompt: Sequence[int] = ()) -> Sample:
         """Add a reply, without its tokens, and give the sample that it belongs to."""
-        goes_on = self.samples and self.samples[-1].token_ids is self._ids
-        if not goes_on or list(prompt[: len(self._ids)]) != self._ids:
+        if not self._continues(prompt):
             self.samples.append(self._new_sample(len(self.samples)))
         sample = self.samples[-1]
         sample.token_ids += prompt[len(sample.token_ids) :]
@@ -119,6 +124,7 @@ class TokenLog:
         trained = sample.train and temperature > 0
         sample.token_ids += generation.token_ids
         sample.loss_mask += [int(trained)] * count
+        sample.routing = joined(sample.routing, generation.routing)
         sample.turns.append(
             Turn(start, start + count, temperature, generation.finish_reason, state=state)
         )
@@ -164,6 +170,11 @@ class TokenLog:
     def _in_turn(self) -> bool:
         """Whether the next reply goes on in the last message."""
         return self._turn.added is not None and len(self.messages) == self._covered
+
+    def _continues(self, prompt: Sequence[int]) -> bool:
+        """Whether a reply to this prompt belongs to the last sample."""
+        goes_on = bool(self.samples) and self.samples[-1].token_ids is self._ids
+        return goes_on and list(prompt[: len(self._ids)]) == self._ids
 
     def _build_prompt(self, policy: Policy, tools: Schemas) -> list[int]:
         template, ids = policy.template, self._ids

@@ -214,6 +214,6 @@ def _without_tokens(rollouts: Sequence[Rollout]) -> list[Rollout]:
     """What the metrics need, so that memory does not grow with the text of the whole run."""
     bulk: dict[str, Any] = dict.fromkeys(
         ("token_ids", "loss_mask", "logprobs", "versions", "messages", "tools"), ()
-    )
+    ) | {"routing": None}
     texts: dict[str, Any] = {"fields": None, "output": None, "notes": {}}
     return [replace(r, samples=[replace(s, **bulk) for s in r.samples], **texts) for r in rollouts]

@@ -37,6 +37,9 @@ class TrainerConfig(Section):
     """Use the device's fused kernels, each of which is checked against the plain path at start."""
     offload: bool = False
     """FSDP: keep weights and optimizer state in host memory."""
+    routing_replay: bool = True
+    """In a mixture of experts, train each token on the experts that the engine used for it
+    (rollout routing replay, R3). With false, the trainer's router chooses again."""
     env: tuple[str, ...] = ()
     """Environment variables that every Ray actor takes from the driver; `*` is a wildcard."""
 

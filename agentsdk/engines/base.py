@@ -9,6 +9,7 @@ from typing import Literal, Protocol, Self
 from agentsdk.config import DEFAULT_POLICY, Sampling
 from agentsdk.models.weights import NamedTensors as NamedTensors
 from agentsdk.models.weights import Weights as Weights
+from agentsdk.records import Routing
 
 Ending = Literal["stop", "length", "abort"]
 Scorer = Callable[[list[int], int, float], list[float]]
@@ -41,6 +42,8 @@ class Request:
     """Requests of one group share prefixes, so they go to the same vLLM server."""
     rollout_id: str = ""
     chat_id: str = ""
+    routing_from: int | None = None
+    """The first token whose experts the caller wants to know, or None if it wants none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +67,9 @@ class Generation:
     """The weight version that sampled each token."""
     server: str = field(default="", compare=False, repr=False)
     """Which of the engine's servers sampled them, for its metrics."""
+    routing: Routing | None = field(default=None, compare=False, repr=False)
+    """In a mixture of experts, those that each token used, from the request's `routing_from` on.
+    The last sampled token was not run, so it has none. None where they are unknown."""
 
 
 class Generator(Protocol):

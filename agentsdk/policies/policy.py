@@ -13,6 +13,7 @@ from agentsdk.config import PolicyConfig, Sampling
 from agentsdk.engines.base import Generation, Generator, Request
 from agentsdk.errors import ConfigError, EngineError, did_you_mean
 from agentsdk.models.pretrained import load_architecture
+from agentsdk.models.routing import joined
 from agentsdk.policies.template import Template
 
 if TYPE_CHECKING:
@@ -38,13 +39,16 @@ class Policy:
         stop_ids = (*self.template.end_ids, *request.sampling.stop_token_ids)
         whole = Generation([], [], "abort", [])
         while whole.finish_reason == "abort":
-            done = len(whole.token_ids)
+            done, routing_from = len(whole.token_ids), request.routing_from
+            if routing_from is not None and whole.routing is not None:
+                routing_from += len(whole.routing)
             sampling = {"max_tokens": limit - done, "stop_token_ids": stop_ids}
             rest = replace(
                 request,
                 token_ids=request.token_ids + whole.token_ids if done else request.token_ids,
                 sampling=request.sampling.model_copy(update=sampling),
                 seed=derive_seed(request.seed, done) if done else request.seed,
+                routing_from=routing_from,
             )
             part = await calls.make(Service("engine", self.name), self._generate_some, rest)
             if not done and part.finish_reason != "abort":
@@ -74,7 +78,10 @@ class Policy:
         if reason == "abort" and len(ids) >= limit:
             reason = "length"
         logprobs, versions = head.logprobs + tail.logprobs, head.versions + tail.versions
-        return Generation(ids, logprobs[: len(ids)], reason, versions[: len(ids)])
+        routing = joined(head.routing, tail.routing)
+        if tail.routing is not None and routing is not None:
+            routing = routing[: len(routing) - (len(logprobs) - len(ids))]
+        return Generation(ids, logprobs[: len(ids)], reason, versions[: len(ids)], routing=routing)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,9 @@ from agentsdk.engines.embedded.decoder import Decoder, Job, Logits
 from agentsdk.engines.embedded.states import EMPTY, Carrier, Handover, States
 from agentsdk.engines.embedded.tree import Path, PrefixTree
 from agentsdk.models.indices import upload
+from agentsdk.models.routing import RouterSizes
 from agentsdk.models.steering import prepare_steering, steering
+from agentsdk.records import Routing
 
 STEP_TOKENS = 2048
 """Tokens a step, which bounds the activations."""
@@ -93,6 +95,14 @@ class BatchedDecoder(Decoder):
         if job in self._paths:
             self._tree.release(self._paths.pop(job))
 
+    def record_routing(self, sizes: RouterSizes) -> None:
+        """A slot keeps its token's experts, for every request that later finds it cached."""
+        super().record_routing(sizes)
+        self._routing = np.empty((self._tree.capacity, sizes.layers, sizes.chosen), np.int16)
+
+    def routing(self, job: Job, start: int) -> Routing:
+        return self._routing.take(self._paths[job].slots[start:], axis=0)
+
     def forget(self, policy: str | None = None) -> None:
         super().forget(policy)
         if policy is None:
@@ -163,6 +173,8 @@ class BatchedDecoder(Decoder):
             output = self.forward(
                 policy, ids, position_ids=positions, logits_to_keep=kept, use_cache=False
             )
+        if self.recorder:
+            self._routing[written] = self.recorder.latest[: len(written)]
         logits: Tensor = output.logits[0]
         return logits
 

@@ -4,6 +4,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -11,9 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from agentsdk.engines.base import Request
+from agentsdk.engines.embedded.recording import Recorder
 from agentsdk.models.devices import HOST
 from agentsdk.models.loading import use_policy
 from agentsdk.models.products import Forwards, decoding_forwards, replacing_forwards
+from agentsdk.models.routers import find_routers
+from agentsdk.models.routing import RouterSizes
+from agentsdk.records import Routing
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +28,8 @@ class Job:
     request: Request
     token_ids: list[int]
     logprobs: list[float] = field(default_factory=list)
+    routing: list[Routing] = field(default_factory=list)
+    """For each sampled token, that of the tokens before it which no earlier entry has."""
 
 
 class Logits(NamedTuple):
@@ -35,6 +42,7 @@ class Logits(NamedTuple):
 class Decoder(ABC):
     capacity: float = math.inf
     """The tokens that the cache can hold."""
+    recorder: Recorder | None = None
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, *, deterministic: bool) -> None:
         self.model, self.dtype, self.deterministic = model, dtype, deterministic
@@ -57,6 +65,17 @@ class Decoder(ABC):
     def release(self, job: Job) -> None:
         """Let go of what the job holds. If it is stepped again, it starts from its tokens."""
 
+    def record_routing(self, sizes: RouterSizes) -> None:
+        """Before the first step."""
+        if routers := find_routers(self.model):
+            self.recorder = Recorder(routers, sizes)
+
+    def routing(self, job: Job, start: int) -> Routing:
+        """Of the job's tokens from `start` on, just after a step has given its logits."""
+        assert self.recorder
+        latest = self.recorder.latest
+        return latest[len(latest) - (len(job.token_ids) - start) :]
+
     def forget(self, policy: str | None = None) -> None:
         """Drop a policy's cached prefixes, or all with their memory. Their jobs are released.
 
@@ -72,10 +91,11 @@ class Decoder(ABC):
             measure = not self.deterministic
             self._forwards = decoding_forwards(self.model, self.dtype, measure=measure)
         linears = replacing_forwards(self._forwards)
+        routers = self.recorder.recording(input_ids.numel()) if self.recorder else nullcontext()
         try:
             if training:
                 self.model.eval()
-            with torch.inference_mode(), autocast, linears, use_policy(self.model, policy):
+            with torch.inference_mode(), autocast, linears, routers, use_policy(self.model, policy):
                 return self.model(input_ids=input_ids, **inputs)
         finally:
             if training:

@@ -22,6 +22,7 @@ from agentsdk.errors import EngineError, RunError
 from agentsdk.models.devices import find_device
 from agentsdk.models.loading import copy_weights, load_model, named_weights
 from agentsdk.models.pretrained import load_tokenizer
+from agentsdk.models.routing import recorded_sizes
 
 T = TypeVar("T")
 
@@ -126,7 +127,10 @@ class EmbeddedEngine(Engine):
         model = self._shared
         if model is None:
             model = load_model(self._base, device, dtype, self._config.seed)
-        return choose_decoder(model, dtype, self._base.engine)
+        decoder = choose_decoder(model, dtype, self._base.engine)
+        if sizes := recorded_sizes(self._config, self._base):
+            decoder.record_routing(sizes)
+        return decoder
 
     def _check(self, request: Request) -> None:
         self._raise_if_stopped()
@@ -188,6 +192,9 @@ class EmbeddedEngine(Engine):
         ended = []
         for logits in self._decoder.step(jobs):
             for job, token, logprob in sample(logits, self._decoder.sampling_rows):
+                if self._decoder.recorder and (start := job.request.routing_from) is not None:
+                    start = len(job.token_ids) - 1 if job.routing else start
+                    job.routing.append(self._decoder.routing(job, start))
                 job.token_ids.append(token)
                 job.logprobs.append(logprob)
                 if ending := self._ending(job):
@@ -212,7 +219,8 @@ class EmbeddedEngine(Engine):
         if not reply.done():
             sampled = job.token_ids[len(job.request.token_ids) :]
             versions = [self._versions[job.request.policy]] * len(sampled)
-            reply.set_result(Generation(sampled, job.logprobs, ending, versions))
+            routing = np.concatenate(job.routing) if job.routing else None
+            reply.set_result(Generation(sampled, job.logprobs, ending, versions, routing=routing))
 
     def _raise_if_stopped(self) -> None:
         if self._stopped:

@@ -28,6 +28,7 @@ figures = st.dictionaries(texts, floats, max_size=2)
 samples = every_field(
     Sample,
     logprobs=st.lists(floats, max_size=4),
+    routing=st.none(),  # It is not stored.
     turns=st.lists(
         every_field(
             Turn, finish_reason=st.just("length"), baseline=st.none() | every_field(Baseline)

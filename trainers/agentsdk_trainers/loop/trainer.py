@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from agentsdk_trainers.packing.pack import Floats, Pack
 from agentsdk_trainers.packing.trees import build_packs
 
 _MAX_BAD_UPDATES = 3
-_WEIGHTED = ("pg_loss", "kl_loss", "grad_norm")
+_WEIGHTED = ("pg_loss", "kl_loss", "grad_norm", "expert_load_max", "experts_unused")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +69,7 @@ class Trainer:
         empty = np.zeros(0, np.float32)
         results = [Scores(empty, empty if entropy else None)] * len(samples)
         packs = self._pack(samples, {})
-        scored = self.backend.score(self.policy, packs, reference=reference, entropy=entropy)
+        scored = self._score(packs, reference, entropy)
         for pack, scores in zip(packs, scored, strict=True):
             for place, start, end in zip(
                 pack.samples, pack.offsets, pack.offsets[1:], strict=False
@@ -107,7 +107,11 @@ class Trainer:
         taken = [result for result in results if result is not None]
         self.version += bool(taken)
         return {
-            **(_averages(taken) if live else self._without_signal(updates)),
+            **(
+                _averages(taken, self.config.trainer.routing_replay)
+                if live
+                else self._without_signal(updates)
+            ),
             **_counts(updates),
             **_role_shares(updates),
             "actor/lr": lr,
@@ -164,9 +168,14 @@ class Trainer:
         budget = self.config.trainer.pack_tokens
         return build_packs(samples, columns, budget=budget, share=share) if samples else []
 
+    def _score(self, packs: list[Pack], reference: bool, entropy: bool = False) -> list[Scores]:
+        if reference:  # another model, which chooses its own experts
+            packs = [replace(pack, routing=None) for pack in packs]
+        return self.backend.score(self.policy, packs, reference=reference, entropy=entropy)
+
     def _add_column(self, name: str, updates: Sequence[_Update]) -> None:
         if packs := [pack for update in updates for pack in update.packs]:
-            scored = self.backend.score(self.policy, packs, reference=name == "reference")
+            scored = self._score(packs, reference=name == "reference")
             for pack, scores in zip(packs, scored, strict=True):
                 pack.columns[name] = scores.logprobs
 
@@ -214,7 +223,7 @@ def _rate_factor(step: int, config: Config) -> float:
     return optim.min_lr_ratio + (1 - optim.min_lr_ratio) * left
 
 
-def _averages(results: Sequence[dict[str, float]]) -> dict[str, float]:
+def _averages(results: Sequence[dict[str, float]], replays: bool) -> dict[str, float]:
     """Losses and the gradient's norm by update, and other figures by token."""
     sums: dict[str, float] = defaultdict(float)
     for result in results:
@@ -223,17 +232,24 @@ def _averages(results: Sequence[dict[str, float]]) -> dict[str, float]:
     tokens, run, known, gap = (
         sums.pop(name, 0) for name in ("tokens", "tokens_run", "known", "gap")
     )
+    routed, replayed, overruled = (sums.pop(n, 0) for n in ("routed", "replayed", "overruled"))
     # A skipped token is known not to be clipped; its other figures were never computed.
     divisors = dict.fromkeys(_WEIGHTED, float(len(results)))
     divisors |= {"pg_clipfrac": tokens, "pg_clipfrac_lower": tokens}
     metrics = {f"actor/{name}": value / divisors.get(name, run) for name, value in sums.items()}
+    if routed and replays:
+        metrics["rollout/unknown_routing"] = 1 - replayed / routed
+    if replayed:
+        metrics["rollout/routing_disagreement"] = overruled / replayed
     return metrics | ({"rollout/logprob_gap": gap / known} if known else {})
 
 
 def _counts(updates: Sequence[_Update]) -> dict[str, float]:
     samples = [sample for update in updates for sample in update.samples]
     packs = [pack for update in updates for pack in update.packs]
+    conflicts = [pack.routing_conflicts for pack in packs if pack.routing is not None]
     return {
+        **({"train/routing_conflicts": sum(conflicts)} if conflicts else {}),
         "train/samples": len(samples),
         "train/samples_skipped": len(samples) - sum(len(pack.samples) for pack in packs),
         "train/tokens": sum(len(sample.token_ids) for sample in samples),

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from agentsdk.records import Routing
+
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
@@ -36,6 +38,11 @@ class Pack:
     temperatures: Floats
     columns: dict[str, Floats] = field(default_factory=dict)
     """What the loss needs, such as advantages. A back end only carries them."""
+
+    routing: Routing | None = None
+    """In a mixture of experts, those that each node is to use."""
+    routing_conflicts: int = 0
+    """The samples' tokens whose node uses other experts than they came with."""
 
     def ancestors(self, node: int) -> Ints:
         return np.flatnonzero(self.ends[:node] > node)

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from agentsdk.common.log import warn_once
-from agentsdk.records import Sample, Turn
+from agentsdk.models.routing import UNKNOWN
+from agentsdk.records import Routing, Sample, Turn
 from agentsdk_trainers.packing.pack import Floats, Ints, Pack
 
 _ID = np.dtype(">u4")  # Big-endian, so that the bytes sort as the ids do.
@@ -29,6 +30,7 @@ class _Path:
     targets: Ints
     temperatures: Floats
     columns: dict[str, Floats]
+    routing: Routing | None
 
     def __len__(self) -> int:
         return len(self.ids) // _ID.itemsize
@@ -80,7 +82,8 @@ def _path(sample: Sample, place: int, values: Mapping[str, ArrayLike]) -> _Path:
         raise ValueError(f"{name} trains a greedy turn.")
     run = ids[: trained[-1]].astype(_ID).tobytes()
     tiebreak = (sample.rollout_id, sample.chat_id, sample.part)
-    return _Path(run, tiebreak, place, trained - 1, ids[trained], temperatures, columns)
+    routing = None if sample.routing is None else sample.routing[: trained[-1]]
+    return _Path(run, tiebreak, place, trained - 1, ids[trained], temperatures, columns, routing)
 
 
 def _shared_packs(paths: list[_Path], budget: int) -> Iterator[Pack]:
@@ -136,7 +139,7 @@ def _tree(paths: Sequence[_Path], shared: Sequence[int]) -> Pack:
     tokens, positions = np.empty(size, np.int64), np.empty(size, np.int64)
     parents, ends = np.arange(size) - 1, np.full(size, size)
     node_at = np.empty(max(map(len, paths)), np.int64)  # By depth, along the latest path.
-    sources, start, depth = [], 0, 0
+    sources, routed, start, depth = [], [], 0, 0
     for path, fork in zip(paths, shared, strict=True):
         ends[node_at[fork:depth]] = start
         depth = len(path)
@@ -147,7 +150,10 @@ def _tree(paths: Sequence[_Path], shared: Sequence[int]) -> Pack:
             parents[start] = node_at[fork - 1] if fork else -1
             node_at[fork:depth] = np.arange(start, stop)
         sources.append(node_at[path.source_depths])
+        if path.routing is not None:
+            routed.append((path.routing, node_at[: len(path.routing)].copy(), path.source_depths))
         start = stop
+    routing, conflicts = _one_routing(routed, size) if routed else (None, 0)
     return Pack(
         tokens=tokens,
         parents=parents,
@@ -159,4 +165,28 @@ def _tree(paths: Sequence[_Path], shared: Sequence[int]) -> Pack:
         targets=np.concatenate([path.targets for path in paths]),
         temperatures=np.concatenate([path.temperatures for path in paths]),
         columns={key: np.concatenate([p.columns[key] for p in paths]) for key in paths[0].columns},
+        routing=routing,
+        routing_conflicts=conflicts,
     )
+
+
+def _one_routing(paths: Sequence[tuple[Routing, Ints, Ints]], size: int) -> tuple[Routing, int]:
+    """Each node's experts, and the count of conflicts, from each path's routing, nodes and sources.
+
+    A shared node is run once, so it has one routing: that of the first path which predicts a
+    trained token at it, or else that of the first path which knows one.
+    """
+    table = np.full((size, *paths[0][0].shape[1:]), UNKNOWN, np.int16)
+
+    def fill(nodes: Ints, routing: Routing) -> None:
+        held = table[nodes]
+        table[nodes] = np.where(held == UNKNOWN, routing, held)
+
+    for routing, nodes, sources in paths:
+        known = sources[sources < len(nodes)]
+        fill(nodes[known], routing[known])
+    conflicts = 0
+    for routing, nodes, _ in paths:
+        fill(nodes, routing)
+        conflicts += int(((table[nodes] != routing) & (routing != UNKNOWN)).any(axis=(1, 2)).sum())
+    return table, conflicts

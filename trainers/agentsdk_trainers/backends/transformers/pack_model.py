@@ -15,6 +15,8 @@ from agentsdk.errors import ConfigError
 from agentsdk.models.attention import AttentionOptions
 from agentsdk.models.devices import Device
 from agentsdk.models.products import overriding, replacing_forwards, training_forwards
+from agentsdk.models.routers import Choose, choosing, find_routers
+from agentsdk.models.routing import router_sizes
 from agentsdk.models.segments import Segments
 from agentsdk.models.steering import Ancestry, prepare_steering, steering
 from agentsdk_trainers.backends.transformers.fusion import fused_forwards
@@ -22,7 +24,8 @@ from agentsdk_trainers.backends.transformers.lean import saving_memory
 from agentsdk_trainers.packing.attention import tree_attention
 from agentsdk_trainers.packing.kernels import Kernels, checked_kernels
 from agentsdk_trainers.packing.logprobs import TokenScores, chunk_rows, token_scores
-from agentsdk_trainers.packing.pack import Pack
+from agentsdk_trainers.packing.pack import Ints, Pack
+from agentsdk_trainers.packing.replay import Replay
 
 
 class _PackAncestry(Ancestry):
@@ -71,6 +74,9 @@ class PackModel(nn.Module):
         self.kernels = checked_kernels(text, device, dtype) if fused else Kernels()
         self._fused = fused_forwards(model, self.kernels)
         self._rows = chunk_rows(text.vocab_size, device)
+        self._routers, sizes = find_routers(model), router_sizes(text)
+        self.replay = Replay(sizes, device) if sizes and self._routers else None
+        self._choose: Choose = lambda layer, own: own
 
     @property
     def layers(self) -> list[nn.Module]:
@@ -90,6 +96,8 @@ class PackModel(nn.Module):
             if self.as_tree:
                 stack.enter_context(steering(config))
                 stack.enter_context(replacing_forwards(self._fused))
+            if self.replay:
+                stack.enter_context(choosing(self._routers, self.replay.sizes, self._experts))
             # transformers' own checkpointing needs training mode, which turns dropout on.
             for layer in self.layers if recompute else ():
                 again = functools.partial(checkpoint, layer.forward, use_reentrant=False)
@@ -107,6 +115,7 @@ class PackModel(nn.Module):
 
     def _run_tree(self, pack: Pack) -> tuple[Tensor, type]:
         self.last_tree = _PackAncestry(pack, self.device, self.kernels)
+        self._route(pack, np.arange(len(pack.tokens)))
         output = self.model.get_decoder()(
             input_ids=self._tensor(pack.tokens[None]),
             position_ids=self._tensor(pack.positions[None]),
@@ -119,12 +128,22 @@ class PackModel(nn.Module):
         paths = [np.append(pack.ancestors(leaf), leaf) for leaf in pack.leaves()]
         # Padding on the right needs no mask: no real token comes after it.
         ids = np.zeros((len(paths), max(map(len, paths))), np.int64)
-        row_of = np.empty_like(pack.tokens)
+        row_of, nodes = np.empty_like(pack.tokens), np.full_like(ids, -1)
         for row, path in enumerate(paths):
             ids[row, : len(path)], row_of[path] = pack.tokens[path], row
+            nodes[row, : len(path)] = path
+        self._route(pack, nodes.ravel())
         output = self.model.get_decoder()(input_ids=self._tensor(ids), use_cache=False)
         hidden = output.last_hidden_state[self._tensor(row_of), self._tensor(pack.positions)]
         return hidden, type(output)
+
+    def _route(self, pack: Pack, nodes: Ints) -> None:
+        """Holds until the next pack, and so also when the backward pass runs a layer again."""
+        if self.replay:
+            self._choose = self.replay.chooser(pack, nodes)
+
+    def _experts(self, layer: int, own: Tensor) -> Tensor:
+        return self._choose(layer, own)
 
     def _logits(
         self, output_type: type, weights: dict[nn.Module, Tensor], hidden: Tensor
