@@ -64,6 +64,10 @@ class AlgorithmConfig(Section):
     """IcePop: bounds such as `[0.5, 5]`. Weights outside them become 0, and none is truncated."""
     max_unknown_logprobs: float = Field(0.25, ge=0, le=1)
     """The run stops when more than this share of a step's engine logprobs are lost."""
+    teacher: str | None = None
+    """On-policy distillation: the name of a frozen policy that has the same tokenizer."""
+    teacher_coef: float = Field(1.0, ge=0)
+    """Weight of log teacher − log sampler, which is added to each token's advantage."""
     options: dict[str, Any] = {}
     """Settings for your own estimator or loss, which reads them as `config.options`."""
 

@@ -120,6 +120,21 @@ class Config(ModelKeys):
             )
         return self
 
+    @model_validator(mode="after")
+    def _teacher_fits(self) -> Self:
+        if (name := self.algorithm.teacher) is None:
+            return self
+        if name not in self.policies:
+            raise ValueError(
+                f"algorithm.teacher is the name of a policy, and there is no policies.{name}. "
+                "Add one with a model and frozen = true"
+            )
+        if self.policies[name].api:
+            raise ValueError(f"the teacher {name!r} is behind an api, which cannot score tokens")
+        if self.policies[name].trained:
+            raise ValueError(f"a teacher is not trained: set policies.{name}.frozen = true")
+        return self
+
     def all_policies(self) -> dict[str, PolicyConfig]:
         """Every policy, the default first, with what it takes from the top level filled in.
 

@@ -107,6 +107,10 @@ class WeightControl(Protocol):
 class Engine(Generator, WeightControl):
     """Serves the policies of one base, between `async with` and its end."""
 
+    async def score(self, policy: str, token_ids: list[int], start: int) -> list[float]:
+        """One try at the logprobs of `token_ids[start:]` at temperature 1, NaN where unknown."""
+        raise NotImplementedError(f"{type(self).__name__} cannot score given tokens.")
+
     async def __aenter__(self) -> Self:
         return self
 

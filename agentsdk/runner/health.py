@@ -82,7 +82,7 @@ def check_roles(rollouts: Sequence[Rollout], config: Config) -> None:
     """A misspelt role in a policy's settings leaves the real one to the default policy."""
     played = {sample.role for rollout in rollouts for sample in rollout.samples}
     for name, policy in config.all_policies().items():
-        for role in set(policy.roles) - played:
+        for role in set(policy.roles) - played - {config.algorithm.teacher}:
             hint = did_you_mean(role, played)
             warn_once(f"The policy {name!r} plays the role {role!r}, which no chat had.{hint}")
 

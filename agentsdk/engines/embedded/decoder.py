@@ -83,6 +83,14 @@ class Decoder(ABC):
         """
         self._forwards = None
 
+    def score(self, policy: str, token_ids: list[int], start: int) -> list[float]:
+        """The logprobs of `token_ids[start:]`, from one plain pass that leaves the cache alone."""
+        ids, count = torch.tensor([token_ids], device=self.device), len(token_ids) - start
+        logits = self.forward(policy, ids[:, :-1], use_cache=False, logits_to_keep=count).logits
+        chunks = zip(logits[0, -count:].split(256), ids[0, start:].split(256), strict=True)
+        losses = [nn.functional.cross_entropy(x.float(), y, reduction="none") for x, y in chunks]
+        return (-torch.cat(losses)).tolist()
+
     def forward(self, policy: str | None, input_ids: Tensor, **inputs: Any) -> Any:
         """Run one row of tokens, and leave the model as the trainer had it."""
         training = self.model.training

@@ -76,6 +76,11 @@ class EmbeddedEngine(Engine):
                 with anyio.CancelScope(shield=True):
                     await self._off_loop(lambda: None)
 
+    async def score(self, policy: str, token_ids: list[int], start: int) -> list[float]:
+        async with self._turn:
+            self._raise_if_stopped()
+            return await self._off_loop(self._decoder.score, policy, token_ids, start)
+
     async def update_weights(self, policy: str, weights: Weights, version: int) -> None:
         if policy not in self._base.trained:
             raise RunError(f"The embedded engine has no trained policy {policy!r} to update.")

@@ -99,6 +99,25 @@ class VllmEngine(Engine):
             if known_version and (generation.token_ids or self._pool.is_open):
                 return generation
 
+    async def score(self, policy: str, token_ids: list[int], start: int) -> list[float]:
+        member = await self._pool.choose("")
+        # A prompt must leave room for a token, so the last one of a full context stays unknown.
+        prompt = token_ids[: (member.card.max_model_len or len(token_ids) + 1) - 1]
+        try:
+            # A long prompt takes many of the server's steps, but at most one for each token.
+            with member.flying(Flight(self._pool.clock(), len(prompt))):
+                values = await member.score(self._served_as(policy, member)[0], prompt)
+        except EngineError as error:
+            if error.retryable:
+                self._pool.move("", member)
+            raise
+        return (values + [math.nan] * (len(token_ids) - len(values)))[start:]
+
+    async def check_tokenizer(self) -> None:
+        tokenizer = await in_thread(load_tokenizer, self._base.first)
+        for member in self._pool.up:
+            await probes.check_tokenizer(member, tokenizer)
+
     def gives_logprobs(self, sampling: Sampling) -> bool:
         return all(mode.suits(sampling) for mode in self._modes.values())
 

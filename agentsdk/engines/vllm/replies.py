@@ -50,6 +50,20 @@ def parse_generation(
     )
 
 
+def parse_prompt_logprobs(body: bytes, prompt: list[int]) -> list[float]:
+    """One value for each token of the prompt. Nothing predicts the first, so that one is NaN."""
+    entries = _choice_parts(body, 0)[0].get("prompt_logprobs")
+    try:
+        pairs = zip(entries[1:], prompt[1:], strict=True)  # type: ignore[index]
+        values = [None, *(entry[str(token)]["logprob"] for entry, token in pairs)]
+    except (TypeError, KeyError, ValueError):
+        raise EngineError(
+            f"The reply's `prompt_logprobs` are not those of the prompt: {excerpt(entries)}. "
+            "Check the server's version, and any proxy in front of it."
+        ) from None
+    return _logprobs({"token_logprobs": values}, prompt)
+
+
 def parse_json(body: bytes) -> Any:
     """The value, if it is JSON within the limits on a server's reply."""
     try:

@@ -12,7 +12,12 @@ from agentsdk.common.limits import SERVER_REPLY, LimitError
 from agentsdk.common.retries import with_retries
 from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
-from agentsdk.engines.vllm.replies import excerpt, parse_generation, parse_json
+from agentsdk.engines.vllm.replies import (
+    excerpt,
+    parse_generation,
+    parse_json,
+    parse_prompt_logprobs,
+)
 from agentsdk.errors import EngineError
 
 T = TypeVar("T")
@@ -102,6 +107,13 @@ class Server:
         data = bytes(memoryview(orjson.dumps(request)))
         body = await self._fetch("POST", "/v1/completions", data)
         return parse_generation(body, version=version, prompt=token_ids)
+
+    async def score(self, model: str, token_ids: list[int]) -> list[float]:
+        """One try at each token's logprob. vLLM must sample a token for that, which is dropped."""
+        asked = {"model": model, "prompt": token_ids, "prompt_logprobs": 0, "max_tokens": 1}
+        request = _NEUTRAL_FIELDS | asked | {"temperature": 1.0, "top_p": 1.0, "top_k": 0}
+        body = await self._fetch("POST", "/v1/completions", orjson.dumps(request))
+        return parse_prompt_logprobs(body, token_ids)
 
     async def identify(self) -> None:
         """Learn what is served here, and whether its weights can be changed."""

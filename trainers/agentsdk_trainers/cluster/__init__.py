@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from agentsdk.config import Config
 from agentsdk.errors import import_extra
+from agentsdk_trainers.backends.needs import needs_backend
 
 if TYPE_CHECKING:
     from agentsdk_trainers.cluster.placement import Placement
@@ -22,7 +23,7 @@ def open_placement(config: Config) -> AbstractContextManager["Placement | None"]
 
         import_extra("megatron", "megatron")
         for base in config.bases():
-            if base.trained:
+            if needs_backend(config, base):
                 check_supported(config, base)
     import_extra("ray", "megatron" if config.trainer.backend == "megatron" else "ray")
     from agentsdk_trainers.cluster.placement import place

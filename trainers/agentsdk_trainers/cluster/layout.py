@@ -10,6 +10,7 @@ from agentsdk.config import Config
 from agentsdk.engines.vllm import uses_vllm
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import HOST, OWN_ADDRESS_VARIABLES, Device
+from agentsdk_trainers.backends.needs import needs_engine
 
 _ALWAYS_FORWARDED = (
     "AGENTSDK_*",
@@ -43,7 +44,11 @@ class Layout:
         trainer: list[int] = []
         servers = {}
         for base in config.bases():
-            if uses_vllm(config, base, device) and not base.engine.url:
+            if (
+                needs_engine(config, base)
+                and uses_vllm(config, base, device)
+                and not base.engine.url
+            ):
                 servers[base.name] = list(range(len(bundles), len(bundles) + base.engine.servers))
                 bundles += [base.engine.tensor_parallel] * base.engine.servers
                 trainer += servers[base.name] if base.engine.share_devices else []

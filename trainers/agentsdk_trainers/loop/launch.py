@@ -26,6 +26,7 @@ from agentsdk_trainers.cluster import open_placement
 from agentsdk_trainers.loop.models import Models
 from agentsdk_trainers.loop.run import Line, Parts, Run
 from agentsdk_trainers.loop.start import prepare_start
+from agentsdk_trainers.loop.teacher import check_teacher
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,6 +147,7 @@ def _load_and_check(config: Config, agent: type[Agent] | None) -> dict[str, Rows
     LOSSES.resolve(config.algorithm.loss)
     for policy in (policy for base in config.bases() for policy in base.values()):
         load_template(policy, datetime.now())
+    check_teacher(config)
     return data
 
 

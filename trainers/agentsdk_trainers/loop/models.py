@@ -9,14 +9,17 @@ from agentsdk.common.log import warn_once
 from agentsdk.common.threads import in_thread
 from agentsdk.config import DEFAULT_POLICY, Base, Config
 from agentsdk.engines import open_engine
-from agentsdk.engines.base import Engine, Generator, WeightControl
+from agentsdk.engines.base import Engine, Generation, Generator, Request, WeightControl
 from agentsdk.engines.vllm import VllmEngine, uses_vllm
+from agentsdk.errors import RunError
 from agentsdk.models.devices import find_device
 from agentsdk.models.export import export_policy
-from agentsdk.records import Rollout
+from agentsdk.records import Rollout, Sample
 from agentsdk.store.files import writing
 from agentsdk_trainers.backends import open_backend
 from agentsdk_trainers.backends.base import Backend
+from agentsdk_trainers.backends.needs import needs_backend, needs_engine, teacher_in_trainer
+from agentsdk_trainers.loop import teacher
 from agentsdk_trainers.loop.mismatch import (
     check_logprobs,
     check_sampling,
@@ -40,6 +43,7 @@ class Models:
         self._backends: dict[str, Backend] = {}  # by the least name of the base's trained policies
         self._controls: dict[str, WeightControl] = {}
         self._published: dict[str, int] = {}
+        self._teacher: Trainer | None = None  # where the trainer scores it
 
     async def __aenter__(self) -> Self:
         async with AsyncExitStack() as stack:
@@ -67,6 +71,8 @@ class Models:
                 await self._send(name)
             await self._controls[name].verify(name, scorer(trainer))
             check_sampling(self._config, name, self.engines[name])
+        if isinstance(served := self.engines.get(self._config.algorithm.teacher or ""), VllmEngine):
+            await served.check_tokenizer()
 
     @asynccontextmanager
     async def engines_asleep(self) -> AsyncIterator[None]:
@@ -85,6 +91,24 @@ class Models:
             if samples:
                 unknown = check_logprobs(samples, self._config, self.engines[name])
                 metrics |= _prefixed(name, unknown | measure_staleness(samples, trainer.version))
+        return metrics
+
+    async def ask_teacher(self, rollouts: Sequence[Rollout]) -> list[Sample]:
+        """The samples for `teach`. A teacher's engine scores them now, before it goes to sleep."""
+        if (name := self._config.algorithm.teacher) is None:
+            return []
+        samples = teacher.untaught(rollouts)
+        if self._teacher is None:
+            await teacher.score_in_engine(samples, self.engines[name], self._config)
+        return samples
+
+    def teach(self, samples: Sequence[Sample]) -> dict[str, float]:
+        if self._teacher:
+            teacher.score_in_trainer(samples, self._teacher)
+        metrics: dict[str, float] = {}
+        for name, trainer in self.trainers.items():
+            if own := [sample for sample in samples if sample.policy == name]:
+                metrics |= _prefixed(name, teacher.add_teacher_term(own, trainer))
         return metrics
 
     def train(self, rollouts: Sequence[Rollout], step: int) -> dict[str, float]:
@@ -134,23 +158,41 @@ class Models:
         self._published[name] = version
 
     async def _open_backend(self, base: Base, stack: AsyncExitStack) -> Backend | None:
-        if not base.trained:
+        if not needs_backend(self._config, base):
             return None
         backend = await in_thread(
             lambda: open_backend(self._config, base, placement=self._placement)
         )
         stack.callback(backend.close)
-        self._backends[min(base.trained)] = backend
+        if (name := teacher_in_trainer(self._config)) and name in base:
+            self._teacher = Trainer(self._config, backend, name)
+        if base.trained:
+            self._backends[min(base.trained)] = backend
         self.trainers |= {name: Trainer(self._config, backend, name) for name in base.trained}
         return backend
 
     def _engine(self, base: Base, backend: Backend | None) -> Engine:
         config = self._config
+        if not needs_engine(config, base):
+            return _NoEngine()
         if self._placement and uses_vllm(config, base, self._placement.device):
             return VllmEngine(config, base, launcher=self._placement.vllm_launcher(base))
         # An engine that samples during training must not see half an update.
         shared = backend.model if backend and not config.rollout.max_staleness else None
         return open_engine(config, base, model=shared)
+
+
+class _NoEngine(Engine):
+    """Stands in for the engine of a base that nothing should sample from."""
+
+    async def generate(self, request: Request) -> Generation:
+        raise RunError(
+            f"The role {request.role!r} went to the policy {request.policy!r}, which has no "
+            f"engine. To let it play, list the role in policies.{request.policy}.roles."
+        )
+
+    async def update_weights(self, policy: str, weights: object, version: int) -> None:
+        return
 
 
 def _prefixed(policy: str, metrics: dict[str, float]) -> dict[str, float]:

@@ -236,7 +236,9 @@ class Run:
             line["rollout/groups_replaced"] = len(sampled.replaced)
         if self.config.data.skip_solved:
             line["data/solved"] = len(self._schedule.solved)
+        taught = await models.ask_teacher(trained)
         async with models.engines_asleep():
+            line |= await in_model_thread(models.teach, taught) if taught else {}
             await self._train(trained, rollouts, line)
         with _timed(line, "time/publish"):
             await models.publish()

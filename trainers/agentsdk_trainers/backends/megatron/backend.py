@@ -44,6 +44,9 @@ class MegatronBackend:
         self._start_megatron()
         self.data_rank: int = parallel_state.get_data_parallel_rank()
         self.data_size: int = parallel_state.get_data_parallel_world_size()
+        if not base.trained:  # a teacher, which only scores
+            self._model: TreeModel = self._reference
+            return
         self._model = self._build()
         self._optimizer = ShardedAdamW(self._model, config.optim, config.trainer.offload_optimizer)
         # Into the float32 weights, which would otherwise start from their bfloat16 rounding.
