@@ -101,6 +101,20 @@ def train(settings: Settings = None, shuffle: Shuffle = False, seed: ShuffleSeed
 
 
 @command_with_settings()
+def sft(settings: Settings = None) -> None:
+    """Fine-tune on given replies: chats, or the rollouts of a run."""
+    from agentsdk.cli import display
+
+    config = _config(settings)
+    with display.progress("training", config.steps) as bar:
+        import agentsdk_trainers
+
+        result = agentsdk_trainers.sft(config, on_metrics=bar.show_step)
+    print(f"The model is in {result.model}.")
+    print(f"Go on to RL with: agentsdk train CONFIG.toml init_from={_quoted(result.out)} out=NEW")
+
+
+@command_with_settings()
 def rollout(settings: Settings = None, shuffle: Shuffle = False, seed: ShuffleSeed = None) -> None:
     """Run every row of data.train once, with no training."""
     from agentsdk.cli import display

@@ -19,6 +19,8 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 _STEP_LINE = {
     "reward/mean": "reward {:.3f}",
     "eval/reward": "eval {:.3f}",
+    "actor/sft_loss": "loss {:.3f}",
+    "eval/sft_loss": "eval loss {:.3f}",
     "rollout/reply_tokens": "tokens/reply {:.1f}",
     "actor/grad_norm": "grad {:.2f}",
     "rollout/logprob_gap": "logprob gap {:.1e}",

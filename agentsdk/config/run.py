@@ -10,6 +10,7 @@ from agentsdk.config.data import DataConfig
 from agentsdk.config.policy import DEFAULT_POLICY, Base, ModelKeys, PolicyConfig
 from agentsdk.config.rollout import EvalConfig, RolloutConfig, Sampling
 from agentsdk.config.section import Section
+from agentsdk.config.sft import SftConfig
 from agentsdk.config.tools import ToolsConfig
 from agentsdk.config.trainer import TrainerConfig
 
@@ -88,6 +89,7 @@ class Config(ModelKeys):
     eval: EvalConfig = EvalConfig()
     tools: ToolsConfig = ToolsConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    sft: SftConfig = SftConfig()
     optim: OptimConfig = OptimConfig()
     trainer: TrainerConfig = TrainerConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()

@@ -25,7 +25,7 @@ _FREE = (
     *("rollout.timeout", "rollout.grade_timeout", "rollout.concurrency", "rollout.retries"),
     *("rollout.max_failure_rate", "rollout.max_outage_steps", "rollout.setup_timeout"),
     "rollout.workers",
-    *("data.train", "data.eval"),  # the fingerprints stand for these
+    *("data.train", "data.eval", "sft.*"),  # the fingerprints stand for these
 )
 _TUNABLE_IN_TRAINING = (
     *("optim.*", "algorithm.*", "sampling.*", "eval.*", "tools.*", "reward", "agent_options"),

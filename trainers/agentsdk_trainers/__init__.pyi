@@ -9,4 +9,5 @@ from .loop.launch import TrainResult as TrainResult
 from .loop.launch import open_run as open_run
 from .loop.launch import train as train
 from .loop.run import Run as Run
+from .loop.supervised import sft as sft
 from .loop.trainer import Trainer as Trainer

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from agentsdk.common.registry import Registered, Registry
 from agentsdk.config import AlgorithmConfig
-from agentsdk.config.algorithm import Aggregation
+from agentsdk.config.algorithm import SUPERVISED_LOSS, Aggregation
 from agentsdk.records import Sample
 from agentsdk_trainers.packing.pack import Pack
 
@@ -135,6 +135,11 @@ def dppo(tokens: Tokens, config: AlgorithmConfig) -> Terms:
     stopped = torch.where(tokens.advantages > 0, moved > config.clip_high, moved < -config.clip_low)
     ratio = tokens.log_ratio.exp().detach().clamp(max=_DPPO_MAX_RATIO)
     return -ratio * ~stopped * tokens.advantages * tokens.logprobs, {"pg_clipfrac": stopped}
+
+
+@register_loss(SUPERVISED_LOSS)
+def sft(tokens: Tokens, config: AlgorithmConfig) -> Terms:
+    return -tokens.logprobs, {"sft_loss": -tokens.logprobs}
 
 
 def _clipped(ratio: Tensor, advantages: Tensor, config: AlgorithmConfig) -> Terms:

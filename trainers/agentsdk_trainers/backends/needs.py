@@ -1,6 +1,7 @@
 """Which bases of a training run get a back end, and which get an engine."""
 
 from agentsdk.config import Base, Config
+from agentsdk.config.algorithm import SUPERVISED_LOSS
 
 
 def teacher_in_trainer(config: Config) -> str | None:
@@ -14,6 +15,8 @@ def needs_backend(config: Config, base: Base) -> bool:
 
 
 def needs_engine(config: Config, base: Base) -> bool:
-    """False for a teacher that the trainer scores and that has no role to play."""
+    """False in SFT, and for a teacher that the trainer scores and that has no role to play."""
+    if config.algorithm.loss == SUPERVISED_LOSS:
+        return False
     teacher = teacher_in_trainer(config)
     return any(name != teacher or config.policies[name].roles for name in base)

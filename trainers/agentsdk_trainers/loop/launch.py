@@ -10,6 +10,7 @@ from agentsdk.agent.agent import Agent
 from agentsdk.common.log import logger, run_warnings
 from agentsdk.common.threads import in_thread, run_sync
 from agentsdk.config import Config
+from agentsdk.config.algorithm import SUPERVISED_LOSS
 from agentsdk.config.loading import ConfigSource, load_config
 from agentsdk.data import Order, Rows, load_data
 from agentsdk.errors import ConfigError
@@ -46,6 +47,19 @@ class TrainResult:
     """The run folder."""
 
 
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """All in which `train` and `sft` differ."""
+
+    config: Config
+    data: dict[str, Rows]
+    marks: dict[str, str]
+    """What identifies the run, beside its config and its data."""
+    agent: type[Agent] | None = None
+    runner: Callable[..., Runner] | None = None
+    run: type[Run] = Run
+
+
 def train(
     config: ConfigSource,
     *,
@@ -62,20 +76,25 @@ def train(
     Example:
         result = train("config.toml", on_metrics=print)
     """
+    settings = load_config(config)
+    return run_sync(train_to_the_end, lambda: _plan(settings, agent), on_metrics)
 
-    async def loop() -> TrainResult:
-        if finished := _finished_result(load_config(config), agent):
+
+async def train_to_the_end(
+    make_plan: Callable[[], Plan], on_metrics: Callable[[Line], None] | None
+) -> TrainResult:
+    with run_warnings():
+        plan = make_plan()
+        if finished := _finished_result(plan):
             return finished
-        async with open_run(config, agent=agent, on_metrics=on_metrics) as run:
+        async with _follow(plan, on_metrics) as run:
             while run.step < run.config.steps and not run.out_of_patience:
                 await run.update(await run.sample())
                 if run.step % run.config.checkpoint.every == 0 or run.step == run.best_step:
                     await run.save()
-        _report_best(run)
-        folder = run._parts.folder
-        return TrainResult(folder.metrics(), run._exported[0], folder.path)
-
-    return run_sync(loop)
+    _report_best(run)
+    folder = run._parts.folder
+    return TrainResult(folder.metrics(), run._exported[0], folder.path)
 
 
 @asynccontextmanager
@@ -98,11 +117,18 @@ async def open_run(
         async with open_run("config.toml") as run:
             metrics = await run.update(await run.sample(rows))
     """
-    config = load_config(config)
+    with run_warnings():
+        async with _follow(_plan(load_config(config), agent), on_metrics) as run:
+            yield run
+
+
+@asynccontextmanager
+async def _follow(plan: Plan, on_metrics: Callable[[Line], None] | None) -> AsyncIterator[Run]:
+    config = plan.config
+    Order(config, plan.data["data.train"].source_sizes)
+    _check_models(config)
     async with AsyncExitStack() as stack:
-        stack.enter_context(run_warnings())
-        data = _load_and_check(config, agent)
-        folder = stack.enter_context(_run_folder(config, agent, data))
+        folder = stack.enter_context(_run_folder(plan))
         checkpoint = _resume(folder, config)
         source = await in_thread(prepare_start, config, checkpoint)
         listeners = [stack.enter_context(open_trackers(config)), *filter(None, [on_metrics])]
@@ -112,15 +138,17 @@ async def open_run(
         if source and config.init.optimizer:
             await in_thread(models.load, source.folder, models.versions)
         runner = await stack.enter_async_context(
-            (placement.runner if placement else Runner)(
-                config, models.engines, agent=agent, started=folder.started
+            (plan.runner or (placement.runner if placement else Runner))(
+                config, models.engines, agent=plan.agent, started=folder.started
             )
         )
         devices = placement.device_count if placement else 1
         async with background_tasks() as tasks:
             if placement:
                 tasks.start_soon(placement.watch)
-            run = Run(config, Parts(data, folder, models, runner, tasks, listeners, devices))
+            run = plan.run(
+                config, Parts(plan.data, folder, models, runner, tasks, listeners, devices)
+            )
             try:
                 await run._start(checkpoint)
                 yield run
@@ -130,14 +158,16 @@ async def open_run(
         await run._finish()
 
 
-def _load_and_check(config: Config, agent: type[Agent] | None) -> dict[str, Rows]:
-    """The rows by config key, once all is checked that can be before a model loads."""
-    if not any(policy.trained for policy in config.all_policies().values()):
-        raise ConfigError("No policy can be trained: each is frozen or behind an api.")
+def _plan(config: Config, agent: type[Agent] | None) -> Plan:
+    """Loads the rows, and checks all that can be checked of the agents before a model loads."""
+    if config.algorithm.loss == SUPERVISED_LOSS:
+        raise ConfigError(
+            "This is the config of a supervised run. Resume it with `agentsdk sft`, or go on to "
+            "RL with your own config and init_from."
+        )
     if config.rollout.max_staleness and config.algorithm.importance == "none":
         raise ConfigError('Stale rollouts need algorithm.importance="token" or "sequence".')
     data = {"data.train": load_data(config.data, config.data.train)}
-    Order(config, data["data.train"].source_sizes)
     if config.data.eval is not None:
         data["data.eval"] = load_data(config.data, config.data.eval)
     for rows in data.values():
@@ -145,24 +175,28 @@ def _load_and_check(config: Config, agent: type[Agent] | None) -> dict[str, Rows
     # After the agents, whose files may register these.
     ESTIMATORS.resolve(config.algorithm.name)
     LOSSES.resolve(config.algorithm.loss)
+    return Plan(config, data, {"agent": agent.__qualname__} if agent else {}, agent)
+
+
+def _check_models(config: Config) -> None:
+    if not any(policy.trained for policy in config.all_policies().values()):
+        raise ConfigError("No policy can be trained: each is frozen or behind an api.")
     for policy in (policy for base in config.bases() for policy in base.values()):
         load_template(policy, datetime.now())
     check_teacher(config)
-    return data
 
 
-def _run_folder(config: Config, agent: type[Agent] | None, data: dict[str, Rows]) -> RunFolder:
-    fingerprints = {key: rows.fingerprint for key, rows in data.items()}
-    if agent:
-        fingerprints["agent"] = agent.__qualname__
-    return RunFolder(config, "train", fingerprints)
+def _run_folder(plan: Plan) -> RunFolder:
+    fingerprints = {key: rows.fingerprint for key, rows in plan.data.items()}
+    return RunFolder(plan.config, "train", fingerprints | plan.marks)
 
 
-def _finished_result(config: Config, agent: type[Agent] | None) -> TrainResult | None:
+def _finished_result(plan: Plan) -> TrainResult | None:
     """The stored result of a run that has reached `steps`. No model is loaded for that."""
+    config = plan.config
     if not (models := exported_models(config.out.absolute(), config.steps)):
         return None
-    with _run_folder(config, agent, _load_and_check(config, agent)) as folder:
+    with _run_folder(plan) as folder:
         if (checkpoint := folder.latest_checkpoint()) is None or checkpoint.step != config.steps:
             return None
         logger.warning(

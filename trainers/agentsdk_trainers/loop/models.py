@@ -90,7 +90,7 @@ class Models:
             samples = [s for r in rollouts for s in r.samples if s.policy == name and s.logprobs]
             if samples:
                 unknown = check_logprobs(samples, self._config, self.engines[name])
-                metrics |= _prefixed(name, unknown | measure_staleness(samples, trainer.version))
+                metrics |= prefixed(name, unknown | measure_staleness(samples, trainer.version))
         return metrics
 
     async def ask_teacher(self, rollouts: Sequence[Rollout]) -> list[Sample]:
@@ -108,13 +108,13 @@ class Models:
         metrics: dict[str, float] = {}
         for name, trainer in self.trainers.items():
             if own := [sample for sample in samples if sample.policy == name]:
-                metrics |= _prefixed(name, teacher.add_teacher_term(own, trainer))
+                metrics |= prefixed(name, teacher.add_teacher_term(own, trainer))
         return metrics
 
     def train(self, rollouts: Sequence[Rollout], step: int) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, trainer in self.trainers.items():
-            metrics |= _prefixed(name, trainer.update_policy(rollouts, step))
+            metrics |= prefixed(name, trainer.update_policy(rollouts, step))
         if self._config.trainer.backend == "local":
             find_device(self._config.trainer.device).free_cache()  # before a server wakes there
         if not any(self.versions.values()):
@@ -195,6 +195,6 @@ class _NoEngine(Engine):
         return
 
 
-def _prefixed(policy: str, metrics: dict[str, float]) -> dict[str, float]:
+def prefixed(policy: str, metrics: dict[str, float]) -> dict[str, float]:
     prefix = "" if policy == DEFAULT_POLICY else f"policies/{policy}/"
     return {prefix + name: value for name, value in metrics.items()}
