@@ -65,6 +65,16 @@ def test_the_teacher_term_is_added_to_the_rewards_advantage(model, tiny_model, t
     assert line["actor/pg_loss"] == approx(-sum(weighted), abs=1e-4)
 
 
+@pytest.mark.slow
+def test_a_real_vllm_scores_as_transformers_does(model, tiny_model, tmp_path, shared):
+    served = {"engine": {"command": str(shared / "tools" / "vllm-cpu")}}
+    keys = {"steps": 2, "sampling": {"temperature": 0.7}}
+    train(distil(model, tiny_model(), tmp_path, served, **keys), agent=TwoTurns)
+    assert len(stored(tmp_path)) == 12
+    for sample in stored(tmp_path):
+        assert sample.columns["teacher"] == approx(logprobs(tiny_model(), sample), abs=1e-3)
+
+
 def test_a_teacher_alone_pulls_the_student_towards_it_across_a_resume(model, tmp_path, caplog):
     sharp = save_tiny_model(tmp_path / "sharp", initializer_range=0.5, tie_word_embeddings=False)
     keys = {"rollout": {"prompts": 1, "n": 64}, "sampling": {"max_tokens": 1}, "rows": 1}

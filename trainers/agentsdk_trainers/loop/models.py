@@ -9,7 +9,7 @@ from agentsdk.common.log import warn_once
 from agentsdk.common.threads import in_thread
 from agentsdk.config import DEFAULT_POLICY, Base, Config
 from agentsdk.engines import open_engine
-from agentsdk.engines.base import Engine, Generation, Generator, Request, WeightControl
+from agentsdk.engines.base import Engine, Generation, Request, WeightControl
 from agentsdk.engines.vllm import VllmEngine, uses_vllm
 from agentsdk.errors import RunError
 from agentsdk.models.devices import find_device
@@ -36,7 +36,7 @@ class Models:
     """Holds them between `async with` and its end."""
 
     def __init__(self, config: Config, placement: "Placement | None") -> None:
-        self.engines: dict[str, Generator] = {}
+        self.engines: dict[str, Engine] = {}
         self.trainers: dict[str, Trainer] = {}
         self._config = config
         self._placement = placement

@@ -144,15 +144,3 @@ async def test_each_policy_has_its_own_weights_after_an_update_and_a_sleep(serve
             pass
         for name in policies:
             assert await gap(engine, name, scorer(model, name)) < 1e-3
-
-
-def test_a_served_teacher_scores_as_transformers_does(server, tmp_path):
-    teacher = {"big": {"frozen": True, "engine": {"url": server.url}}}
-    keys = {"policies": teacher, "algorithm": {"teacher": "big"}, "lora": {"rank": 4}}
-    config = team_config(tmp_path, steps=1, **keys)
-    assert train(config).metrics[0]["teacher/unscored"] == 0
-
-    score = scorer(load_model(config.bases()[1], HOST, torch.float32, 0), "big")
-    for sample in next(read_rollouts(tmp_path)).samples:
-        expected = score(sample.token_ids, sample.turns[0].start, 1.0)
-        assert sample.columns["teacher"] == pytest.approx(expected, abs=1e-3)
