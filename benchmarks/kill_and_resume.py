@@ -2,8 +2,9 @@
 
     python -m benchmarks.kill_and_resume --kills 20
 
-A team of two trains a tiny random model, with shuffle, warm-up and a KL term.
-It keeps one checkpoint, so a save that is not atomic would lose the run.
+A team of two trains a tiny random model, with shuffle, a weighted mix of two sources, solved
+prompts left out, warm-up, cosine decay and a KL term. It keeps only the latest and the best
+checkpoint, so a save that is not atomic would lose the run.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+from operator import itemgetter
 from pathlib import Path
 
 import torch
@@ -31,6 +33,22 @@ from tests.trainers.loop.toy import Pair, hard_to_resume, history, untimed, weig
 # Each run is a fork of this process, which has done the imports and has started no thread.
 FORK = multiprocessing.get_context("fork")
 EVERY = 2
+
+
+def config_of(model, out, steps):
+    config = hard_to_resume(model, out, steps=steps)
+    sources = [[{"prompt": f"{name} {row}"} for row in range(6)] for name in ("many", "few")]
+    config["data"] |= {"train": sources, "weights": [3, 1], "skip_solved": 2}
+    config["data"]["eval"] = [{"prompt": f"held out {row}"} for row in range(2)]
+    config["optim"]["schedule"] = "cosine"
+    return config | {
+        "checkpoint": {"every": EVERY, "keep": 1, "best": "eval/reward"},
+        "eval": {"every": 3, "success_threshold": 0.3},
+    }
+
+
+def kept_steps(out):
+    return sorted(int(folder.name.split("-")[1]) for folder in checkpoints(out))
 
 
 def start(config):
@@ -81,16 +99,13 @@ def kill_once(config, moment, rng, step_seconds):
 
 def is_saving(out):
     found = checkpoints(out)
-    return len(found) > 1 or any(not (folder / "manifest.json").exists() for folder in found)
+    return len(found) > 2 or any(not (folder / "manifest.json").exists() for folder in found)
 
 
 def main(kills, seed, folder):
     model = save_tiny_model(folder / "tiny")
-    keys = {"steps": 3 * kills + 4, "checkpoint": {"every": EVERY, "keep": 1}, "eval": {"every": 3}}
     unbroken, broken = folder / "unbroken", folder / "broken"
-    configs = [hard_to_resume(model, out, **keys) for out in (unbroken, broken)]
-    for config in configs:
-        config["data"]["eval"] = [{"prompt": "held out"}]
+    configs = [config_of(model, out, steps=3 * kills + 4) for out in (unbroken, broken)]
     run_to_end(configs[0])
     step_seconds = statistics.median(line["time/step"] for line in read_metrics(unbroken)[1:])
 
@@ -106,7 +121,12 @@ def main(kills, seed, folder):
     run_to_end(configs[1])
 
     gap = weight_gap(unbroken / "model", broken / "model")
+    lines = read_metrics(unbroken)
+    best = max((line for line in lines if "eval/reward" in line), key=itemgetter("eval/reward"))
+    kept = sorted({best["step"], lines[-1]["step"]} - {0})
     checks = {
+        f"the best and the last step kept ({kept})": kept_steps(broken) == kept,
+        "solved prompts left out": any(line.get("data/solved") for line in lines),
         "same rows, order and sampled tokens": history(unbroken) == history(broken),
         "same metrics": untimed(read_metrics(unbroken)) == untimed(read_metrics(broken)),
         f"same weights (largest difference {gap:g})": gap <= 1e-6,

@@ -50,6 +50,13 @@ def hard_to_resume(model, out, **keys):
     )
 
 
+def evaluated(model, out, **keys):
+    """The same, with an evaluation after each step."""
+    config = hard_to_resume(model, out, eval={"every": 1}, **keys)
+    config["data"]["eval"] = [{"prompt": "held out"}]
+    return config
+
+
 def history(out):
     """The rows in their order, with all that was sampled."""
     return [
