@@ -11,11 +11,13 @@ import anyio
 import psutil
 import pytest
 
+from agentsdk import export
 from agentsdk.errors import RunError
 from agentsdk.store import read_metrics
 from agentsdk_trainers import train
 from tests import ROOT
-from tests.trainers.loop.toy import Pair, hard_to_resume, history, untimed, weight_gap
+from tests.evaluations import assert_evaluates_as_in_training
+from tests.trainers.loop.toy import Pair, evaluated, history, untimed, weight_gap
 
 pytestmark = pytest.mark.ray
 
@@ -23,20 +25,27 @@ SCRIPT = """
 import sys
 from agentsdk_trainers import train
 from tests.trainers.loop import toy
+from tests.trainers.loop.toy import evaluated
 
 class InScript(toy.Pair):
     pass
 
 keys = {"trainer": {"workers": 2}, "rollout": {"workers": 1}, "checkpoint": {"every": 1}}
-train(toy.hard_to_resume(*sys.argv[1:], **keys), agent=InScript)
+train(evaluated(*sys.argv[1:], **keys), agent=InScript)
 """
 
 
 def assert_same_run(resumed, unbroken):
     assert history(resumed) == history(unbroken)
     assert untimed(read_metrics(resumed)) == untimed(read_metrics(unbroken))
-    assert [line["step"] for line in read_metrics(resumed)] == [1, 2, 3]
+    assert [line["step"] for line in read_metrics(resumed)] == [0, 1, 2, 3]
     assert weight_gap(resumed / "model", unbroken / "model") == 0
+    # In this process, and with no back end.
+    for step in (2, 3):
+        assert_evaluates_as_in_training(resumed, step, agent=Pair)
+    assert (
+        weight_gap(export(resumed, resumed.with_name("export"))["default"], resumed / "model") == 0
+    )
 
 
 def kill_a_rank():
@@ -58,14 +67,14 @@ def test_fsdp_resumes_after_a_dead_rank_as_if_unbroken(cluster, tiny_model, tmp_
         killed = False
 
         async def run(self, sampling_params, **fields):
-            if self.step == 3 and not Dying.killed:
+            if self.step == 3 and self.training and not Dying.killed:
                 Dying.killed = True
                 kill_a_rank()
                 await anyio.sleep_forever()
             return await super().run(sampling_params, **fields)
 
     keys = {"trainer": {"workers": 2, "device": "cpu"}, "checkpoint": {"every": 1}}
-    config = hard_to_resume(tiny_model(), tmp_path / "broken", **keys)
+    config = evaluated(tiny_model(), tmp_path / "broken", **keys)
     with pytest.raises(RunError, match=r"rank \d died"):
         train(config, agent=Dying)
     train(config, agent=Dying)
@@ -77,7 +86,7 @@ def test_megatron_resumes_as_if_unbroken(cluster, tiny_model, tmp_path):
 
     def run(name, **options):
         keys = {"trainer": trainer, "checkpoint": {"every": 1}}
-        train(hard_to_resume(tiny_model(), tmp_path / name, **keys), agent=Pair, **options)
+        train(evaluated(tiny_model(), tmp_path / name, **keys), agent=Pair, **options)
 
     def copy_as_a_kill_would_leave_it(line):
         if line["step"] == 2:  # stored, but with the checkpoint of step 1
