@@ -51,6 +51,7 @@ def test_an_evaluation_of_a_kept_step_equals_the_one_in_training(trained, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_so_does_one_in_bfloat16(configure, tmp_path, kind):
     run = train(configure(kind, tmp_path, steps=1, trainer={"dtype": "bfloat16"})).out
     assert_evaluates_as_in_training(run, 1)
@@ -83,6 +84,7 @@ def test_steps_that_are_not_kept_are_refused_with_those_that_are(trained, tmp_pa
         evaluate(tmp_path / "damaged", step=2)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_refused_on_another_base_and_taken_on_a_moved_one(
     trained, tiny_model, tmp_path
 ):
@@ -144,6 +146,7 @@ def test_model_takes_the_folder_of_an_adapter(trained, configure, tmp_path, capl
     assert "The policy" not in caplog.text
 
 
+@pytest.mark.slow
 def test_the_old_command_warns_that_a_frozen_judge_takes_trained_weights(
     trained, configure, tmp_path, caplog
 ):

@@ -43,6 +43,7 @@ def test_a_stage_starts_with_all_the_policies_of_a_step(trained, stage, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_with_its_optimizer_and_reference_a_stage_goes_on_like_the_run_itself(
     configure, stage, tmp_path, kind
 ):
@@ -74,6 +75,7 @@ def test_with_its_optimizer_and_reference_a_stage_goes_on_like_the_run_itself(
         assert weight_gap(tmp_path / "neither" / model, tmp_path / "whole" / model) > 1e-3
 
 
+@pytest.mark.slow
 def test_a_stage_resumes_and_opens_after_its_source_is_deleted(trained, stage, tmp_path):
     source = shutil.copytree(trained("two_adapters"), tmp_path / "source")
     unbroken = train(stage(source, "unbroken", steps=2, **KL))
@@ -89,6 +91,7 @@ def test_a_stage_resumes_and_opens_after_its_source_is_deleted(trained, stage, t
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_policy_that_a_stage_freezes_keeps_its_weights_in_later_stages(trained, stage, kind):
     source = trained(kind)
     second = train(stage(source, "second", policies={"editor": {"frozen": True}}))
@@ -99,6 +102,7 @@ def test_a_policy_that_a_stage_freezes_keeps_its_weights_in_later_stages(trained
 
 
 @pytest.mark.parametrize(("kind", "lora"), [("two_models", {"rank": 4}), ("two_adapters", None)])
+@pytest.mark.slow
 def test_a_stage_may_change_between_adapters_and_full_weights(trained, stage, kind, lora):
     result = train(stage(trained(kind), lora=lora))
     assert tokens(result.out, 0) == tokens(trained(kind), 3)
@@ -142,6 +146,7 @@ def test_the_best_step_is_kept_beside_the_latest(configure, tmp_path):
 
 
 @pytest.mark.parametrize(("mode", "kept"), [("max", [2, 4]), ("min", [1, 3])])
+@pytest.mark.slow
 def test_a_run_stops_early_and_stays_stopped(configure, tmp_path, mode, kept):
     checkpoint = {"keep": 1, "best": "eval/reward", "best_mode": mode, "patience": 2}
     for _ in range(2):
