@@ -5,17 +5,19 @@ import shutil
 
 import pytest
 import torch
+from anyio.to_thread import run_sync
 from pytest import approx
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
-from agentsdk import Agent, ConfigError, DataError, load_config, read_rollouts
+from agentsdk import Agent, ConfigError, DataError, load_config, read_rollouts, rollout
 from agentsdk.cli.app import app
 from agentsdk.store import RunFolder
 from agentsdk.testing import ScriptedEngine, run_group
 from agentsdk_trainers import sft, train
 from tests.scripted import ROW, agent_of, repeat_of, trained_texts
+from tests.sdk.policies.test_api import endpoint, says
 from tests.tiny import real_template, tiny_tokenizer
 from tests.trainers.loop.test_teacher import logprobs
 from tests.trainers.loop.toy import Pair, toy_config, untimed, weight_gap
@@ -40,7 +42,7 @@ def configure(model, out, train, **keys):
 
 def learned(out):
     """The role, policy and trained texts of each sample."""
-    samples = (sample for rollout in read_rollouts(out) for sample in rollout.samples)
+    samples = (sample for stored in read_rollouts(out) for sample in stored.samples)
     return [(s.role, s.policy, trained_texts(s, tiny_tokenizer())) for s in samples]
 
 
@@ -188,6 +190,24 @@ def test_each_role_learns_its_good_chats_from_a_greedy_teacher_with_another_toke
         assert sample.logprobs != approx(logprobs(model, sample), abs=1e-3)
 
 
+@pytest.mark.anyio
+async def test_an_api_teachers_right_and_whole_replies_are_learned(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("JUDGE_KEY", "key")
+    replies = {"right": ("stop", "It is 4"), "wrong": ("stop", "It is 5"), "cut": ("length", "4")}
+
+    def answer(request):
+        ending, text = replies[request["messages"][-1]["content"]]
+        return says(ending, content=text)
+
+    rows = [chat("example", "shown", question) | {"answer": "4"} for question in replies]
+    teacher = {"model": "big", "data": {"train": rows}, "rollout": {"n": 1}}
+    async with endpoint(answer) as (api, _):
+        await run_sync(rollout, teacher | {"api": api, "out": tmp_path / "teacher"})
+    keys = {"rollout": {"prompts": 1}, "sft": {"min_reward": 1}, "steps": 2}
+    sft(configure(model, tmp_path / "run", tmp_path / "teacher", **keys))
+    assert learned(tmp_path / "run") == [("assistant", "default", ["It is 4" + END])] * 2
+
+
 def test_with_the_same_tokenizer_the_sampled_ids_are_learned_and_added_text_is_not(model, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(model)
     a, b = tokenizer.convert_tokens_to_ids(["a", "b"])  # encoding "ab" would give one token
@@ -206,8 +226,8 @@ def test_with_the_same_tokenizer_the_sampled_ids_are_learned_and_added_text_is_n
     assert next(read_rollouts(tmp_path / "same")).samples[0].token_ids[-3:-1] == [a, b]
 
     shutil.rmtree(tmp_path / "teacher/tokenizers")
-    (line,) = sft(configure(model, tmp_path / "other", teacher, rollout={"prompts": 1})).metrics
-    assert (line["rollout/empty"], line["actor/version"]) == (1, 0)
+    with pytest.raises(DataError, match=r"no chat to learn from.*with `extend`"):
+        sft(configure(model, tmp_path / "other", teacher, rollout={"prompts": 1}))
 
 
 def test_data_with_nothing_to_learn_is_refused_with_the_reason(model, tmp_path):

@@ -129,6 +129,8 @@ class _GivenReplies(Runner):
 class _SupervisedRun(Run):
     def _assess(self, trained: list[Rollout], rollouts: list[Rollout]) -> dict[str, float]:
         empty = sum(rollout.status == "empty" for rollout in rollouts)
+        if empty == len(rollouts) and self.step == 0:
+            raise DataError(f"The first step has no chat to learn from. {rollouts[0].warnings[0]}")
         return {"rollout/count": len(rollouts), "rollout/empty": empty}
 
     async def _evaluate(self, rows: Rows) -> dict[str, float]:
