@@ -28,7 +28,7 @@ def row(key, field):
         default = ""
     else:
         default = f"`{json.dumps(field.default, default=str)}`"
-    meaning = field.description
+    meaning = " ".join(field.description.split())
     if typing.get_origin(field.annotation) is typing.Literal:
         choices = [f"`{choice}`" for choice in typing.get_args(field.annotation)]
         if not all(choice in meaning for choice in choices):

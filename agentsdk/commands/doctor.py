@@ -16,7 +16,7 @@ from agentsdk.data import load_data
 from agentsdk.engines.vllm.launch import serve_command, uses_vllm
 from agentsdk.engines.vllm.requirements import describe_server
 from agentsdk.errors import AgentSDKError, DataError
-from agentsdk.memory import Plan, plan_memory
+from agentsdk.memory import MemoryPlan, plan_memory
 from agentsdk.memory.choices import changed
 from agentsdk.models.devices import Device, cluster_device, find_device, some_accelerator
 from agentsdk.policies.api import ApiClient
@@ -61,24 +61,24 @@ def diagnose(config: Config | None = None) -> Iterator[Finding]:
     Example:
         assert all(finding.ok for finding in diagnose(load_config("config.toml")))
     """
-    yield _finding("versions", _versions)
-    yield _finding("devices", partial(_devices, config))
+    yield finding("versions", _versions)
+    yield finding("devices", partial(_devices, config))
     if config is None:
         return
     for key in ("train", "eval"):
         if (source := getattr(config.data, key)) is not None:
-            yield _finding(f"data.{key}", partial(_data, config, source))
+            yield finding(f"data.{key}", partial(_data, config, source))
     for name, policy in config.all_policies().items():
         check = (
             partial(run_sync, _endpoint, policy) if policy.api else partial(_fit, config, policy)
         )
-        yield _finding(f"policy {name}", check)
+        yield finding(f"policy {name}", check)
     try:
         plan = _plan(config)
     except AgentSDKError as error:
         yield Finding("memory", False, str(error))
     else:
-        yield _finding("memory", partial(_memory, plan))
+        yield finding("memory", partial(_memory, plan))
         config = plan.config
     for base in config.bases():
         yield from _engine(config, base)
@@ -90,7 +90,7 @@ def for_card(config: Config, gib: float) -> Config:
     return changed(config, {"trainer.device": device.type, "trainer.memory_gb": gib})
 
 
-def _finding(name: str, check: Callable[[], str]) -> Finding:
+def finding(name: str, check: Callable[[], str]) -> Finding:
     try:
         return Finding(name, True, hide(check()))
     except AgentSDKError as error:
@@ -116,12 +116,12 @@ def _device(config: Config | None) -> Device:
     return find_device(config.trainer.device if config else None)
 
 
-def _plan(config: Config) -> Plan:
+def _plan(config: Config) -> MemoryPlan:
     trains = any(base.trained for base in config.bases())
     return plan_memory(config, _device(config), trains=trains).resumed(config.out)
 
 
-def _memory(plan: Plan) -> str:
+def _memory(plan: MemoryPlan) -> str:
     plan.check()
     return plan.describe()
 
@@ -179,9 +179,9 @@ async def _endpoint(policy: PolicyConfig) -> str:
 
 def _engine(config: Config, base: Base) -> Iterator[Finding]:
     for url in base.engine.url:
-        yield _finding(f"server {url}", partial(run_sync, describe_server, config, base, url))
+        yield finding(f"server {url}", partial(run_sync, describe_server, config, base, url))
     if not base.engine.url:
-        yield _finding(f"engine of {', '.join(base)}", partial(_launch, config, base))
+        yield finding(f"engine of {', '.join(base)}", partial(_launch, config, base))
 
 
 def _launch(config: Config, base: Base) -> str:

@@ -9,6 +9,7 @@ from agentsdk.common.threads import in_thread
 from agentsdk.config import Base, Config
 from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine
+from agentsdk.memory import plan_memory
 from agentsdk.models.devices import find_device
 from agentsdk.runner.runner import Runner
 from agentsdk.runner.workers import open_runner
@@ -21,11 +22,15 @@ async def open_policies(
 ) -> AsyncIterator[Runner]:
     """A runner on the config's models, or on the weights of a kept step."""
     restored = saved.restored if saved else []
+    plan = await in_thread(lambda: plan_memory(config, trains=False))
+    plan.check()
+    config = plan.config
     bases = [(base, await _engine(config, base, saved)) for base in config.bases()]
     engines: dict[str, Engine] = {name: engine for base, engine in bases for name in base}
     # Before any weights load, so that a bad agent or template is reported at once.
     Runner(config, engines, agent=agent, started=started)
     async with AsyncExitStack() as stack:
+        stack.enter_context(plan.advising())
         for _, engine in bases:
             await stack.enter_async_context(engine)
         if saved and restored:

@@ -8,6 +8,6 @@ advice    finds the keys that would make a run fit
 plan      puts these together: it reports, refuses, and keeps its choices for a resume
 """
 
-from agentsdk.memory.plan import Plan, plan_memory
+from agentsdk.memory.plan import MemoryPlan, plan_memory
 
-__all__ = ["Plan", "plan_memory"]
+__all__ = ["MemoryPlan", "plan_memory"]

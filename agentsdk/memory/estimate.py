@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from agentsdk.config import Base, Config
+from agentsdk.config.needs import needs_backend, needs_engine
 from agentsdk.engines.vllm.launch import memory_share, uses_vllm
 from agentsdk.memory.shape import Shape
 from agentsdk.memory.trainer import Rank, Split
@@ -106,7 +107,8 @@ class Engine:
 
 
 def engines(config: Config, setting: Setting) -> list[Engine]:
-    return [Engine(config, base, setting) for base in config.bases() if not base.engine.url]
+    bases = [base for base in config.bases() if needs_engine(config, base) or not setting.trains]
+    return [Engine(config, base, setting) for base in bases if not base.engine.url]
 
 
 def estimate(config: Config, setting: Setting, longest: int, cached: float = 0) -> Phases:
@@ -133,10 +135,11 @@ def peak(phases: Phases) -> float:
 def _add_trainers(phases: Phases, config: Config, setting: Setting, tokens: int) -> None:
     """Bases take turns, so what one needs only during its own turn is not added up."""
     trainer, device = config.trainer, setting.device
-    bases = [base for base in config.bases() if base.trained]
+    bases = [base for base in config.bases() if needs_backend(config, base)]
     ranks = [Rank(config, b, setting.shapes[b.model], device, Split.of(trainer)) for b in bases]
+    training = [rank for rank in ranks if rank.base.trained]  # a teacher only scores
     kept_gradients = trainer.backend == "megatron"
-    gradients = (sum if kept_gradients else max)(rank.gradients for rank in ranks)
+    gradients = (sum if kept_gradients else max)(rank.gradients for rank in training)
     moments = [rank.optimizer for rank in ranks]
     offloaded = trainer.offload_optimizer and device.accelerator
     copies = 1 if device.accelerator else trainer.workers  # ranks share the host's memory
@@ -146,7 +149,7 @@ def _add_trainers(phases: Phases, config: Config, setting: Setting, tokens: int)
             "gradients": gradients * (kept_gradients or phase != SAMPLING),
             "optimizer": max(moments) * (phase == STEP) if offloaded else sum(moments),
             "reference": sum(rank.reference for rank in ranks),
-            "pack": max(rank.pack(tokens) for rank in ranks) * (phase == BACKWARD),
+            "pack": max(rank.pack(tokens) for rank in training) * (phase == BACKWARD),
         }
         phases[phase].update({part: copies * size for part, size in parts.items()})
 
@@ -173,7 +176,7 @@ def _runtime(config: Config, setting: Setting, phase: str) -> float:
         return _DEVICE_PROCESS
     colocated = [engine for engine in engines(config, setting) if engine.colocated]
     on_ray = setting.trains and config.trainer.backend != "local"
-    ranks = sum(bool(base.trained) for base in config.bases()) * on_ray
+    ranks = sum(needs_backend(config, base) for base in config.bases()) * on_ray
     servers = sum(engine.is_vllm for engine in colocated)
     if not setting.device.accelerator:
         return _HOST_PROCESS * (1 + ranks * config.trainer.workers + servers)

@@ -10,6 +10,7 @@ from pydantic import JsonValue
 
 from agentsdk.common.log import logger, warn_once
 from agentsdk.config import Config
+from agentsdk.config.needs import needs_backend
 from agentsdk.errors import ConfigError, RunError, first_error
 from agentsdk.memory.advice import as_text, helpful_changes
 from agentsdk.memory.choices import USABLE, Choices, changed, choose, longest_sample
@@ -27,19 +28,19 @@ _PARTS = (
 
 def plan_memory(
     config: Config, device: Device | None = None, memory: Memory | None = None, *, trains: bool
-) -> "Plan":
+) -> "MemoryPlan":
     """By default for this machine's device. `trainer.memory_gb` wins over `memory`."""
-    bases = [b for b in config.bases() if (trains and b.trained) or not b.engine.url]
+    bases = [b for b in config.bases() if (trains and needs_backend(config, b)) or not b.engine.url]
     device = device or (find_device(config.trainer.device) if bases else HOST)
     if config.trainer.memory_gb:
         memory = Memory(*[int(config.trainer.memory_gb * GIB)] * 2)
     shapes = {base.model: read_shape(base) for base in bases}
     setting = Setting(device, memory or device.memory(), shapes, trains)
-    return Plan(config, setting, choose(config, setting))
+    return MemoryPlan(config, setting, choose(config, setting))
 
 
 @dataclass(frozen=True)
-class Plan:
+class MemoryPlan:
     given: Config
     setting: Setting
     choices: Choices
@@ -69,14 +70,14 @@ class Plan:
             )
         logger.debug("Memory plan: %s", self.describe())
 
-    def resumed(self, folder: Path) -> "Plan":
+    def resumed(self, folder: Path) -> "MemoryPlan":
         """The plan that the run in this folder has kept, if that still applies and fits."""
         if not (folder / KEPT).exists():
             return self
         stored = read_versioned(folder / KEPT, "given", "choices")
         if stored["given"] != self._basis():
             return self
-        kept = Plan(self.given, self.setting, stored["choices"])
+        kept = MemoryPlan(self.given, self.setting, stored["choices"])
         if not kept._problem():
             return kept
         logger.warning("The run's memory plan no longer fits, so it now uses %s.", self._chosen())
@@ -129,7 +130,9 @@ class Plan:
         return peak(estimate(self.config, self.setting, tokens)) > self.setting.memory.free
 
     def _fits_with_room(self, config: Config) -> bool:
-        return not Plan(config, self.setting, choose(config, self.setting))._problem(USABLE + 0.02)
+        return not MemoryPlan(config, self.setting, choose(config, self.setting))._problem(
+            USABLE + 0.02
+        )
 
     def _advice_after_error(self) -> str:
         def training(config: Config) -> float:

@@ -102,6 +102,12 @@ def fastest(products: tuple[Product, ...], dtype: torch.dtype, rows: int) -> Pro
     return best
 
 
+def best_host_rate(dtype: torch.dtype) -> float:
+    """Operations a second of the fastest product for training."""
+    products = (_OWN, _ONEDNN) if has_onednn(dtype) else (_OWN,)
+    return max(measure_rates(products, dtype, rows=256).values())
+
+
 def measure_rates(
     products: tuple[Product, ...], dtype: torch.dtype, rows: int
 ) -> dict[Product, float]:

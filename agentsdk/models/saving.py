@@ -21,6 +21,7 @@ from torch.distributed.checkpoint.planner import LoadPlanner, SavePlanner
 from agentsdk.errors import RunError
 from agentsdk.models.shards import in_buckets
 from agentsdk.models.weights import NamedTensors
+from agentsdk.store.checkpoints import note_digest
 
 _OPTIMIZER_STATE = (".exp_avg", ".exp_avg_sq", ".step")
 _BUCKET_BYTES = 1 << 29
@@ -55,6 +56,9 @@ def save_tensors(
         dcp.save(  # type: ignore[attr-defined]
             dict(tensors), storage_writer=_Writer(folder), planner=planner, no_dist=not collective
         )
+    if collective:
+        for shard in folder.glob(f"__{torch.distributed.get_rank()}_*.distcp"):
+            note_digest(shard)
 
 
 def load_tensors(

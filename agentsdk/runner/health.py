@@ -21,11 +21,15 @@ class Health:
         self._seen: Counter[str] = Counter()
         self._told: Counter[str] = Counter()
         self._failing: dict[str, list[CallCounts]] = defaultdict(list)
+        self._first_step = True
 
     def review(self, rollouts: Sequence[Rollout], earlier: Sequence[Rollout] = ()) -> None:
         """Look at one step. `earlier` rollouts count towards the failure rate alone."""
         check_failures([*earlier, *rollouts], self._config)
         self.warn(rollouts)
+        if self._first_step:
+            self._first_step = False
+            _warn_of_silent_roles(rollouts, self._config)
         for service, counts in total_calls(rollouts).items():
             if not service.startswith("server/"):  # its pool leaves it out, and the others go on
                 self._check_service(service, counts)
@@ -85,6 +89,24 @@ def check_roles(rollouts: Sequence[Rollout], config: Config) -> None:
         for role in set(policy.roles) - played - {config.algorithm.teacher}:
             hint = did_you_mean(role, played)
             warn_once(f"The policy {name!r} plays the role {role!r}, which no chat had.{hint}")
+
+
+def _warn_of_silent_roles(rollouts: Sequence[Rollout], config: Config) -> None:
+    """Such a role learns nothing, and those that wait for its words may never run."""
+    spoke: dict[str, bool] = defaultdict(bool)
+    for rollout in rollouts:
+        # A chat whose prompt does not fit leaves a warning, and no sample.
+        for role in re.findall(r"the prompt of '(.+?)' has", " ".join(rollout.warnings)):
+            spoke.setdefault(role, False)
+        for sample in rollout.samples:
+            said = any(sample.messages[i].get("content") for i in sample.replies)
+            spoke[sample.role] |= said or not (sample.replies and sample.truncated)
+    for role in (role for role in spoke if not spoke[role]):
+        logger.warning(
+            f"The role {role!r} never had room to speak: in every chat so far, the context was "
+            "full or its reply was cut off while it was still thinking. Raise context_length or "
+            f"sampling.max_tokens (now {config.sampling.max_tokens}), or turn thinking off."
+        )
 
 
 def _troubles(rollouts: Sequence[Rollout]) -> Iterator[tuple[str, int, str]]:

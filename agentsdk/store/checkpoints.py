@@ -16,6 +16,7 @@ from agentsdk.errors import RunError
 from agentsdk.store.files import Damaged, read_versioned, sync, write_versioned, writing
 
 MANIFEST = "manifest.json"
+_NOTE = ".digest"
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,10 +112,19 @@ class Checkpoints:
         return folder
 
 
+def note_digest(shard: Path) -> None:
+    """For the rank that wrote it. The driver would else read every shard over the network."""
+    shard.with_name(shard.name + _NOTE).write_text(json.dumps(_describe_file(shard)))
+
+
 def _commit(folder: Path, step: int, state: dict[str, Any]) -> None:
+    noted = {}
+    for note in list(folder.rglob(f"*{_NOTE}")):
+        noted[note.with_suffix("")] = json.loads(note.read_bytes())
+        note.unlink()
     for path in [*folder.rglob("*"), folder, folder.parent, folder.parent.parent]:
         sync(path)
-    manifest = {"step": step, "state": state, "files": _describe_files(folder)}
+    manifest = {"step": step, "state": state, "files": _describe_files(folder, noted)}
     write_versioned(folder / MANIFEST, {**manifest, "sha256": _state_digest(step, state)})
 
 
@@ -122,7 +132,7 @@ def _verify(folder: Path) -> Checkpoint:
     manifest = read_versioned(folder / MANIFEST, "step", "state", "files", "sha256")
     if manifest["sha256"] != _state_digest(manifest["step"], manifest["state"]):
         raise Damaged(f"{folder / MANIFEST} does not match its checksum.")
-    found = _describe_files(folder)
+    found = _describe_files(folder, {})
     for name, saved in manifest["files"].items():
         if name not in found:
             raise Damaged(f"{folder / name} is missing.")
@@ -133,10 +143,10 @@ def _verify(folder: Path) -> Checkpoint:
     return Checkpoint(manifest["step"], folder, manifest["state"])
 
 
-def _describe_files(folder: Path) -> dict[str, dict[str, Any]]:
+def _describe_files(folder: Path, known: dict[Path, dict[str, Any]]) -> dict[str, dict[str, Any]]:
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     with ThreadPoolExecutor() as pool:
-        described = pool.map(_describe_file, paths)
+        described = pool.map(lambda path: known.get(path) or _describe_file(path), paths)
     return {p.relative_to(folder).as_posix(): it for p, it in zip(paths, described, strict=True)}
 
 

@@ -82,6 +82,7 @@ class VllmEngine(Engine):
         """One try, unless it was our own weight update that left it with nothing."""
         group = request.group_id or request.rollout_id
         while True:
+            await self._updates.restore_discarded()
             member = await self._pool.choose(group)
             updates_before = self._updates.count
             try:
@@ -114,6 +115,7 @@ class VllmEngine(Engine):
         return (values + [math.nan] * (len(token_ids) - len(values)))[start:]
 
     async def check_tokenizer(self) -> None:
+        await self._updates.restore_discarded()
         tokenizer = await in_thread(load_tokenizer, self._base.first)
         for member in self._pool.up:
             await probes.check_tokenizer(member, tokenizer)
@@ -144,16 +146,11 @@ class VllmEngine(Engine):
             yield
             return
         async with self._pool.closed(lends_devices=True):
-            for member in self._pool.answering:
-                member.asleep = True
-            await self._pool.each(lambda member: member.post("/sleep?level=1"))
+            keep = not self._updates.discard_weights()
+            await self._pool.each(partial(Member.sleep, keep_weights=keep))
             yield
-            await self._pool.each(self._wake)
-
-    async def _wake(self, member: Member) -> None:
-        if member.asleep:
-            await member.post("/wake_up")
-            member.asleep = False
+            if keep:  # else the next update wakes them
+                await self._pool.each(Member.wake)
 
     async def _complete(self, request: Request, member: Member) -> Generation:
         sampling = _fitted(request, member)
@@ -190,10 +187,12 @@ class VllmEngine(Engine):
         return generation
 
     async def _refresh(self, member: Member) -> None:
-        await self._wake(member)  # it may have been left out while it slept
+        if member.asleep and self._updates.discarded:
+            return
+        await member.wake()  # it may have been left out while it slept
         await member.identify()
         check_context(self._base, member)
-        member.answers, member.problem = True, "it waits for the next broadcast of the weights."
+        member.answers, member.problem = True, "it waits for the next update of the weights."
         if await self._updates.catch_up(member):
             self._modes[member.url] = await self._measure_mode(member)
             member.up = True

@@ -1,11 +1,15 @@
 """Plans for published models at full size. Their folders hold no weights."""
 
+import itertools
+import json
 import re
+from types import SimpleNamespace
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
-from agentsdk import ConfigError, load_config
+from agentsdk import ConfigError, RunError, load_config
 from agentsdk.cli.app import app
 from agentsdk.config import LoraConfig
 from agentsdk.memory import plan_memory
@@ -14,8 +18,11 @@ from agentsdk.memory.shape import read_shape
 from agentsdk.memory.trainer import Rank, Split
 from agentsdk.models.devices import GIB, Memory, find_device
 from agentsdk.models.loading import load_model, named_weights
+from agentsdk_trainers import train
+from agentsdk_trainers.backends.transformers.local import LocalBackend
 from tests.families import every_family
 from tests.shapes import save_shape
+from tests.trainers.loop.toy import Pair, history, toy_config, weight_gap
 
 GPU, CPU = find_device("cuda"), find_device("cpu")
 VLLM, ON_DEVICE = "engine.command=sh", "trainer.offload_optimizer=false"
@@ -162,3 +169,58 @@ def test_doctor_plans_for_a_card_that_is_not_here(configure, tmp_path):
     share = re.search(r"engine.memory_share=(\S+)", fits.output)[1]
     assert f"--gpu-memory-utilization {share}" in fits.output
     assert "FAIL  memory: The run needs at least" in refused.output
+
+
+def test_a_resumed_run_keeps_its_choices_on_a_larger_host(tiny_model, tmp_path, monkeypatch):
+    def run(name, steps, gib):
+        monkeypatch.setattr(type(CPU), "memory", lambda self: Memory(*[int(gib * GIB)] * 2))
+        recomputed.clear()
+        return train(toy_config(tiny_model(), tmp_path / name, steps=steps), agent=Pair)
+
+    def update(self, *args, real=LocalBackend.update):
+        recomputed.append(
+            (self.config.trainer.activation_checkpointing, self.config.trainer.pack_tokens)
+        )
+        return real(self, *args)
+
+    recomputed = []
+    monkeypatch.setattr(LocalBackend, "update", update)
+    unbroken, _, resumed = run("unbroken", 2, 0.59), run("broken", 1, 0.59), run("broken", 2, 64)
+    kept = json.loads((resumed.out / "memory.json").read_text())["choices"]
+
+    assert recomputed == [(kept["trainer.activation_checkpointing"], kept["trainer.pack_tokens"])]
+    assert recomputed != [(False, 4096)]
+    assert history(resumed.out) == history(unbroken.out)
+    assert weight_gap(resumed.model, unbroken.model) == 0
+    with pytest.raises(ConfigError, match="The run needs at least"):
+        run("refused", 1, 0.4)
+
+
+def test_running_out_of_memory_gives_advice(tiny_model, tmp_path, monkeypatch):
+    def too_large(*args):
+        return torch.empty(2**60, dtype=torch.bool)
+
+    monkeypatch.setattr(LocalBackend, "_backward", too_large)
+    config = toy_config(tiny_model(), tmp_path, trainer={"pack_tokens": 100_000})
+    with pytest.raises(RunError, match="can't allocate memory") as error:
+        train(config, agent=Pair)
+    assert "\n  trainer.activation_checkpointing=true\n  trainer.pack_tokens=50000\n" in str(
+        error.value
+    )
+
+
+def test_a_step_logs_the_arithmetic_that_it_needed_and_its_peak(tiny_model, tmp_path, monkeypatch):
+    packs = []
+    monkeypatch.setattr(
+        LocalBackend, "update", lambda _, __, own, *a: packs.extend(own) or {"grad_norm": 1.0}
+    )
+    monkeypatch.setattr("agentsdk_trainers.backends.usage.matmul_rate", lambda *_: 1e9)
+    clock = SimpleNamespace(perf_counter=itertools.count(0, 2).__next__)
+    monkeypatch.setattr("agentsdk_trainers.loop.models.time", clock)
+    [line] = train(toy_config(tiny_model(), tmp_path, steps=1), agent=Pair).metrics
+
+    [pack], weights = packs, 2 * (2 * 64 * (128 + 64) + 3 * 64 * 96)
+    attention = 2 * 2 * 128 * sum(pack.positions + 1)
+    forward = 2 * (len(pack.tokens) * weights + attention + len(set(pack.sources)) * 260 * 64)
+    assert line["perf/flop_utilisation"] == pytest.approx(3 * forward / 2e9, rel=0.01)
+    assert 0.1 < line["perf/peak_memory_gb"] < 100

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from agentsdk.errors import RunError
+from agentsdk.store import checkpoints
 
 
 def save(run, step):
@@ -153,3 +154,18 @@ def test_a_full_disk_is_a_clear_error_and_leaves_the_last_checkpoint(open_run, o
 def test_another_error_in_a_save_comes_out_as_it_is(open_run):
     with open_run() as run, pytest.raises(ZeroDivisionError), run.checkpoint(1, {}):
         raise ZeroDivisionError
+
+
+def test_a_shard_that_its_rank_has_hashed_is_not_read_again(tmp_path, monkeypatch):
+    store = checkpoints.Checkpoints(tmp_path, keep=1)
+    with store.save(1, {}) as folder:
+        (folder / "shard").write_bytes(b"abc")
+        checkpoints.note_digest(folder / "shard")
+        monkeypatch.setattr(checkpoints, "_describe_file", None)
+    monkeypatch.undo()
+
+    assert sorted(file.name for file in store.latest().folder.iterdir()) == [
+        "manifest.json",
+        "shard",
+    ]
+    assert "ba7816bf8f01cfea" in (folder / "manifest.json").read_text()  # SHA-256 of "abc"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from agentsdk.config.loading import load_config
+from agentsdk.runner.health import Health
 from agentsdk.store import read_metrics, read_rollouts
+from agentsdk.testing import run_agent
 from tests import ROOT
 from tests.trainers.cluster.conftest import free_port
 from tests.trainers.loop.toy import weight_gap
@@ -103,6 +106,37 @@ def test_a_recipe_names_the_variable_that_is_not_set(recipe, tmp_path):
 def test_a_recipes_config_loads(recipe, workers):
     config = load_config(EXAMPLES / f"{recipe}.toml", ["model=m", "data.train=rows.jsonl"])
     assert config.trainer.workers == config.engine.servers == workers
+
+
+def play_team(recipe, script, *overrides):
+    config = load_config(EXAMPLES / f"{recipe}.toml", ["model=m", "data.train=x", *overrides])
+    keys = config.model_dump(include={"context_length", "sampling", "reward"})
+    return run_agent(config.agent, {"prompt": "?" * 1500, "label": "42"}, script, **keys), config
+
+
+@pytest.mark.parametrize("recipe", RECIPES[:2])
+def test_all_eleven_chats_fit_when_every_reply_is_as_long_as_allowed(recipe):
+    answer, judgment = (end.rjust(2047, ".") for end in (r" \boxed{42}", "Judgment: 5"))
+    rollout, config = play_team(
+        recipe, {"solver": answer, "rewriter": answer, "selector": judgment}
+    )
+
+    assert [sum(sample.loss_mask) for sample in rollout.samples] == [2048] * 11
+    assert rollout.rewards == {"reward": 1}
+    assert config.chat_template_kwargs == {"enable_thinking": False}
+
+
+@pytest.mark.parametrize(
+    ("reply", "silent"),
+    [("." * 900, ["rewriter"]), ("<think>" + "." * 3000, ["solver"]), ("Judgment: 1", [])],
+    ids=["no room", "still thinking", "short"],
+)
+def test_a_role_that_never_speaks_is_reported_once(reply, silent, caplog):
+    rollout, config = play_team(RECIPES[0], reply, "context_length=4096")
+    health = Health(config)
+    health.review([rollout])
+    health.review([rollout])
+    assert re.findall(r"role '(\w+)' never had room to speak", caplog.text) == silent
 
 
 def test_a_failed_job_fails_the_script_and_a_signal_stops_the_job(tmp_path):

@@ -18,6 +18,7 @@ from agentsdk.engines.base import NamedTensors
 from agentsdk.engines.vllm.extension.agentsdk_worker import Place
 from agentsdk.errors import AgentSDKError, RunError
 from agentsdk_trainers.backends.base import Loss, Scores
+from agentsdk_trainers.backends.usage import Usage
 from agentsdk_trainers.cluster.planner import cost, plan_shares, share_packs
 from agentsdk_trainers.packing.pack import Pack
 
@@ -66,6 +67,10 @@ class RayBackend:
 
     def load(self, folder: Path) -> None:
         self._call_all("load", folder.absolute())
+
+    def usage(self) -> list[Usage]:
+        with self._lock:
+            return self._wait([rank.usage.remote() for rank in self._ranks])
 
     def close(self) -> None:
         ranks, self._ranks = self._ranks, []

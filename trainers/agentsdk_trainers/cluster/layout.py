@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from typing import Self
 
 from agentsdk.config import Config
+from agentsdk.config.needs import needs_engine
 from agentsdk.engines.vllm import uses_vllm
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import HOST, OWN_ADDRESS_VARIABLES, Device
-from agentsdk_trainers.backends.needs import needs_engine
 
 _ALWAYS_FORWARDED = (
     "AGENTSDK_*",

@@ -14,9 +14,10 @@ from agentsdk.agent.agent import Agent
 from agentsdk.config import Base, Config
 from agentsdk.engines.base import Generator
 from agentsdk.engines.vllm import Launcher
-from agentsdk.memory import Plan, plan_memory
+from agentsdk.memory import MemoryPlan, plan_memory
 from agentsdk.models.devices import HOST, Device, cluster_device
 from agentsdk.runner.runner import Runner
+from agentsdk_trainers.backends.usage import Usage
 from agentsdk_trainers.cluster.backend import RayBackend
 from agentsdk_trainers.cluster.connection import connect, unproxied
 from agentsdk_trainers.cluster.driver_code import DriverCode
@@ -63,7 +64,7 @@ class Placement:
         data = config.data.model_copy(update={"train": (), "eval": None})
         self._config = config.model_copy(update={"trainer": trainer, "data": data})
 
-    def plan_memory(self, config: Config) -> Plan:
+    def plan_memory(self, config: Config) -> MemoryPlan:
         """For the device of the first rank, which the driver's machine need not have."""
         if not self.layout.bundles:
             return plan_memory(config, trains=True)
@@ -103,6 +104,9 @@ class Placement:
         if not self.layout.rollout_workers:
             return Runner(config, engines, agent=agent, started=started)
         return RayRunner(self._config, engines, self._cpus, agent=agent, started=started)
+
+    def usage(self) -> list[Usage]:
+        return [usage for backend in self._backends for usage in backend.usage()]
 
     async def watch(self) -> NoReturn:
         """Raise when a rank dies, which sampling alone would not notice."""

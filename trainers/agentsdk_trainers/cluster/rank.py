@@ -18,6 +18,7 @@ from agentsdk.engines.vllm.extension.agentsdk_worker import Place, place_of
 from agentsdk.models.devices import find_device, listen
 from agentsdk.models.shards import in_buckets, on_host
 from agentsdk_trainers.backends.base import Backend
+from agentsdk_trainers.backends.usage import Usage, measure_usage
 from agentsdk_trainers.cluster.driver_code import DriverCode
 
 T = TypeVar("T")
@@ -83,6 +84,9 @@ class Rank:
         result = getattr(self._backend, method)(*copy.deepcopy(args), **options)
         self._device.free_cache()
         return result
+
+    def usage(self) -> Usage:
+        return measure_usage(self._config.trainer)
 
     def open_weights(self, policy: str, dtype: str | None) -> None:
         weights = self._backend.weights(policy, getattr(torch, dtype) if dtype else None)

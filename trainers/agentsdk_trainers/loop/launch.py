@@ -5,6 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from agentsdk.agent.agent import Agent
 from agentsdk.common.log import logger, run_warnings
@@ -14,6 +15,8 @@ from agentsdk.config.algorithm import SUPERVISED_LOSS
 from agentsdk.config.loading import ConfigSource, load_config
 from agentsdk.data import Order, Rows, load_data
 from agentsdk.errors import ConfigError
+from agentsdk.memory import MemoryPlan, plan_memory
+from agentsdk.models.devices import find_device
 from agentsdk.policies.template import load_template
 from agentsdk.runner.runner import Runner, check_agents
 from agentsdk.runner.window import background_tasks
@@ -28,6 +31,9 @@ from agentsdk_trainers.loop.models import Models
 from agentsdk_trainers.loop.run import Line, Parts, Run
 from agentsdk_trainers.loop.start import prepare_start
 from agentsdk_trainers.loop.teacher import check_teacher
+
+if TYPE_CHECKING:
+    from agentsdk_trainers.cluster.placement import Placement
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,7 +140,11 @@ async def _follow(plan: Plan, on_metrics: Callable[[Line], None] | None) -> Asyn
         listeners = [stack.enter_context(open_trackers(config)), *filter(None, [on_metrics])]
         config = with_start(config)
         placement = stack.enter_context(open_placement(config))
+        memory = await in_thread(_plan_memory, config, placement)
+        stack.enter_context(memory.advising())
+        config = memory.config
         models = await stack.enter_async_context(Models(config, placement))
+        memory.keep(folder.path)
         if source and config.init.optimizer:
             await in_thread(models.load, source.folder, models.versions)
         runner = await stack.enter_async_context(
@@ -184,6 +194,17 @@ def _check_models(config: Config) -> None:
     for policy in (policy for base in config.bases() for policy in base.values()):
         load_template(policy, datetime.now())
     check_teacher(config)
+
+
+def _plan_memory(config: Config, placement: "Placement | None") -> MemoryPlan:
+    if config.trainer.backend == "local":
+        find_device(config.trainer.device).expand_segments()
+    memory = placement.plan_memory(config) if placement else plan_memory(config, trains=True)
+    memory = memory.resumed(config.out)
+    memory.check()
+    if placement:
+        placement.configure(memory.config)
+    return memory
 
 
 def _run_folder(plan: Plan) -> RunFolder:

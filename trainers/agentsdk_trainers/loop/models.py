@@ -1,24 +1,28 @@
 """All the policies of a run: an engine and a back end for each base, a trainer for each policy."""
 
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Self
 
 from agentsdk.common.log import warn_once
 from agentsdk.common.threads import in_thread
 from agentsdk.config import DEFAULT_POLICY, Base, Config
+from agentsdk.config.needs import needs_backend, needs_engine, teacher_in_trainer
 from agentsdk.engines import open_engine
 from agentsdk.engines.base import Engine, Generation, Request, WeightControl
 from agentsdk.engines.vllm import VllmEngine, uses_vllm
 from agentsdk.errors import RunError
-from agentsdk.models.devices import find_device
+from agentsdk.memory.shape import Shape, read_shape
+from agentsdk.models.devices import GIB, find_device
 from agentsdk.models.export import export_policy
 from agentsdk.records import Rollout, Sample
 from agentsdk.store.files import writing
 from agentsdk_trainers.backends import open_backend
 from agentsdk_trainers.backends.base import Backend
-from agentsdk_trainers.backends.needs import needs_backend, needs_engine, teacher_in_trainer
+from agentsdk_trainers.backends.usage import measure_usage
 from agentsdk_trainers.loop import teacher
 from agentsdk_trainers.loop.mismatch import (
     check_logprobs,
@@ -42,6 +46,7 @@ class Models:
         self._placement = placement
         self._backends: dict[str, Backend] = {}  # by the least name of the base's trained policies
         self._controls: dict[str, WeightControl] = {}
+        self._shapes: dict[str, Shape] = {}
         self._published: dict[str, int] = {}
         self._teacher: Trainer | None = None  # where the trainer scores it
 
@@ -113,8 +118,10 @@ class Models:
 
     def train(self, rollouts: Sequence[Rollout], step: int) -> dict[str, float]:
         metrics: dict[str, float] = {}
+        began = time.perf_counter()
         for name, trainer in self.trainers.items():
             metrics |= prefixed(name, trainer.update_policy(rollouts, step))
+        metrics |= self._usage(time.perf_counter() - began)
         if self._config.trainer.backend == "local":
             find_device(self._config.trainer.device).free_cache()  # before a server wakes there
         if not any(self.versions.values()):
@@ -152,6 +159,16 @@ class Models:
             folders.append(folder)
         return folders
 
+    def _usage(self, seconds: float) -> dict[str, float]:
+        of_ranks = self._placement.usage() if self._placement else []
+        of_ranks = of_ranks or [measure_usage(self._config.trainer)]
+        flops = sum(t._work.flops(self._shapes[name]) for name, t in self.trainers.items())
+        rate = self._config.trainer.workers * fmean(usage.matmul_rate for usage in of_ranks)
+        return {
+            "perf/flop_utilisation": flops / seconds / rate,
+            "perf/peak_memory_gb": max(usage.peak_bytes for usage in of_ranks) / GIB,
+        }
+
     async def _send(self, name: str) -> None:
         backend, version = self.trainers[name].backend, self.trainers[name].version
         await self._controls[name].update_weights(name, backend.weights(name), version)
@@ -167,6 +184,7 @@ class Models:
         if (name := teacher_in_trainer(self._config)) and name in base:
             self._teacher = Trainer(self._config, backend, name)
         if base.trained:
+            self._shapes |= dict.fromkeys(base.trained, read_shape(base))
             self._backends[min(base.trained)] = backend
         self.trainers |= {name: Trainer(self._config, backend, name) for name in base.trained}
         return backend

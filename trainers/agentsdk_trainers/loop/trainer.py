@@ -14,6 +14,7 @@ from agentsdk.records import Rollout, Sample
 from agentsdk_trainers.algorithms.loss import SAMPLE_COLUMN, Objective, loss_weights
 from agentsdk_trainers.algorithms.turns import token_advantages
 from agentsdk_trainers.backends.base import Backend, Scores
+from agentsdk_trainers.backends.usage import Work
 from agentsdk_trainers.packing.pack import Floats, Pack
 from agentsdk_trainers.packing.trees import build_packs
 
@@ -51,6 +52,7 @@ class Trainer:
         """Counts the steps that changed the weights."""
         self._objective = Objective(config.algorithm)
         self._step = self._bad_updates = 0
+        self._work = Work()
 
     def compute_log_prob(
         self, samples: Sequence[Sample], *, entropy: bool = False, reference: bool = False
@@ -93,6 +95,7 @@ class Trainer:
         Example:
             print(trainer.update_policy(rollouts)["actor/grad_norm"])
         """
+        self._work = Work()
         self._step = step = self._step + 1 if step is None else step
         batches = [samples for samples in self._split(rollouts) if samples]
         names = sorted({name for samples in batches for s in samples for name in s.columns})
@@ -171,6 +174,7 @@ class Trainer:
     def _score(self, packs: list[Pack], reference: bool, entropy: bool = False) -> list[Scores]:
         if reference:  # another model, which chooses its own experts
             packs = [replace(pack, routing=None) for pack in packs]
+        self._work.add(packs, passes=1)
         return self.backend.score(self.policy, packs, reference=reference, entropy=entropy)
 
     def _add_column(self, name: str, updates: Sequence[_Update]) -> None:
@@ -181,6 +185,7 @@ class Trainer:
 
     def _take(self, update: _Update, lr: float) -> dict[str, float] | None:
         """The sums of one optimizer step, or None if the back end refused its gradient."""
+        self._work.add(update.packs, 2 if self.config.all_policies()[self.policy].lora else 3)
         sums = self.backend.update(self.policy, update.packs, self._objective, lr)
         if math.isfinite(sums["grad_norm"]):
             self._bad_updates = 0

@@ -1,5 +1,6 @@
 """Weights through shared memory, and servers that sleep without theirs."""
 
+import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, nullcontext
 from datetime import timedelta
@@ -91,3 +92,26 @@ async def test_the_folder_takes_over_with_one_warning(colocated, monkeypatch, ca
     [warning] = caplog.messages[-1:]
     assert "through the run folder" in warning and "invalid device context" in warning
     assert caplog.text.count("through the run folder") == 1
+
+
+@pytest.mark.parametrize("way", ["shared_memory", "folder"])
+async def test_weights_that_will_be_replaced_are_not_kept_through_a_sleep(colocated, way):
+    async with colocated(engine={"weight_transfer": way}) as (engine, (server,), _):
+        # The last two steps have no signal, so no update follows them.
+        for version, updates in [(1, True), (2, True), (2, False), (2, False)]:
+            async with engine.asleep():
+                pass
+            if updates:
+                await engine.update_weights("default", shifted(version), version)
+            replies = await asyncio.gather(sample(engine), sample(engine))
+            assert replies == [[(version, version)]] * 2
+        assert server.sleep_levels == [1, 2, 2, 2]
+
+
+async def test_a_server_keeps_weights_that_no_update_brings(colocated):
+    async with colocated() as (engine, (server,), _):
+        server.complete = False  # as one with a vision tower is
+        await engine.update_weights("default", shifted(1), 1)
+        await sample(engine)
+        async with engine.asleep():
+            assert server.sleep_levels == [1]

@@ -152,7 +152,7 @@ async def test_a_server_that_was_left_out_asleep_is_woken_when_it_comes_back(con
             async with engine.asleep():
                 await engine._pool.leave(engine._pool.members[0], EngineError("too slow"))
             await until(lambda: len(engine._pool.up) == 2)
-    assert [server.calls.count("/wake_up") for server in servers] == [1, 1]
+    assert all(server.calls.count("/wake_up") == 2 for server in servers)  # weights, cache
 
 
 async def test_the_run_stops_with_the_log_when_its_last_server_exits(configure):

@@ -141,6 +141,6 @@ async def test_each_policy_has_its_own_weights_after_an_update_and_a_sleep(serve
             await engine.update_weights(name, Tensors(weights), 1)
         await gap(engine, "default", scorer(model, "default"))
         async with engine.asleep():
-            pass
+            assert engine._updates.discarded == (not keys)
         for name in policies:
             assert await gap(engine, name, scorer(model, name)) < 1e-3

@@ -1,0 +1,73 @@
+"""How much of a device's arithmetic and memory training uses."""
+
+import functools
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from agentsdk.config.trainer import TrainerConfig
+from agentsdk.memory.shape import Shape
+from agentsdk.models.devices import Device, find_device
+from agentsdk.models.products import best_host_rate
+from agentsdk_trainers.packing.pack import Pack
+
+_MATRIX, _PRODUCTS, _TRIALS = 4096, 10, 3
+
+
+class Usage(NamedTuple):
+    """Of the device of one rank."""
+
+    peak_bytes: int
+    matmul_rate: float
+
+
+def measure_usage(trainer: TrainerConfig) -> Usage:
+    device = find_device(trainer.device)
+    return Usage(device.take_peak_memory(), matmul_rate(device, device.dtype(trainer.dtype)))
+
+
+@dataclass
+class Work:
+    """What passes over packs have computed. A shared prefix counts once."""
+
+    tokens: int = 0
+    pairs: int = 0
+    """Of a token and an ancestor that it attends to."""
+    scored: int = 0
+
+    def add(self, packs: Iterable[Pack], passes: int) -> Self:
+        """A backward pass counts as two, or as one where the weights need no gradient."""
+        for pack in packs:
+            self.tokens += passes * len(pack.tokens)
+            self.pairs += passes * int((pack.positions + 1).sum())
+            self.scored += passes * len(np.unique(pack.sources))
+        return self
+
+    def flops(self, shape: Shape) -> int:
+        return shape.forward_flops(self.tokens, self.pairs, self.scored)
+
+
+@functools.cache
+def matmul_rate(device: Device, dtype: torch.dtype) -> float:
+    """Operations a second in a large matrix product, which no data sheet is needed for."""
+    if not device.accelerator:
+        return best_host_rate(dtype)
+    # Random, since a device draws less power on equal values, and then runs faster.
+    matrix = torch.randn(_MATRIX, _MATRIX, generator=torch.Generator()).to(device.type, dtype)
+    trials = (
+        timed(lambda: [matrix @ matrix for _ in range(_PRODUCTS)], device) for _ in range(_TRIALS)
+    )
+    return 2 * _PRODUCTS * _MATRIX**3 / min(trials)
+
+
+def timed(work: Callable[[], object], device: Device) -> float:
+    synchronize = torch.get_device_module(device.type).synchronize
+    synchronize()
+    began = time.perf_counter()
+    work()
+    synchronize()
+    return time.perf_counter() - began
