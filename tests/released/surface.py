@@ -16,7 +16,8 @@ import agentsdk
 from agentsdk.cli.app import app
 
 PACKAGES = ("agentsdk", "agentsdk.testing", "agentsdk_agents", "agentsdk_trainers")
-OPENED_BY_THE_SDK = ("agentsdk.Chat",)  # users call its methods, but never its constructor
+# Users call their methods, but never their constructors.
+OPENED_BY_THE_SDK = ("agentsdk.Chat", "agentsdk.Team", "agentsdk_trainers.Run")
 REQUIRED = " is required"
 
 
