@@ -73,6 +73,8 @@ def diagnose(config: Config | None = None) -> Iterator[Finding]:
             partial(run_sync, _endpoint, policy) if policy.api else partial(_fit, config, policy)
         )
         yield finding(f"policy {name}", check)
+    if not config.bases():  # every policy is behind an api
+        return
     try:
         plan = _plan(config)
     except AgentSDKError as error:

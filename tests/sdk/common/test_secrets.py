@@ -109,6 +109,8 @@ def test_a_run_stores_and_logs_no_secret_and_resumes(tiny_model, tmp_path, monke
         agentsdk.rollout(agentsdk.load_config(out, again), agent=Searcher)
 
     # The first format stored secrets. The viewer reads the record in this way, as a resume does.
-    (out / "config.json").write_text((out / "config.json").read_text().replace(HIDDEN, KEY))
+    first_format = json.loads((out / "config.json").read_text().replace(HIDDEN, KEY))
+    del first_format["history"]
+    (out / "config.json").write_text(json.dumps(first_format))
     assert KEY not in json.dumps(read_record(out))
     assert run(KEY) == metrics

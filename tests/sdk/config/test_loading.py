@@ -194,7 +194,8 @@ def test_the_config_of_a_run_folder_opens_after_a_move(tmp_path):
     from agentsdk.store import RunFolder
 
     config = load_config(BASE, [f"out={tmp_path}/a", "policies.p.lora.rank=2", "sampling.stop=x"])
-    with RunFolder(config, "train", {}):
+    with RunFolder(config, "train", {}) as folder:
+        folder.write_metrics({"step": 0})
         assert load_config(tmp_path / "a/config.json") == config
     moved = (tmp_path / "a").rename(tmp_path / "b")
     assert load_config(moved) == config.model_copy(update={"out": moved})

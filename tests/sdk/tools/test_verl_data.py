@@ -7,7 +7,7 @@ from pytest import approx
 
 import agentsdk
 from agentsdk import load_rows, read_rollouts
-from agentsdk.commands import rollouts as commands
+from agentsdk.commands import engines
 from agentsdk.testing import ScriptedEngine
 from agentsdk_trainers import train
 from agentsdk_trainers.loop import models
@@ -82,9 +82,7 @@ def test_gsm8k_rolls_out_with_the_tool_agent_that_its_rows_name(
             return f"#### {answer}"
         return call("calc_gsm8k_reward", answer=answer if "<tool_response>" in prompt else -0.5)
 
-    monkeypatch.setattr(
-        commands, "open_engine", lambda *_: ScriptedEngine(script, tiny_tokenizer())
-    )
+    monkeypatch.setattr(engines, "open_engine", lambda *_: ScriptedEngine(script, tiny_tokenizer()))
     config = {"model": tiny_model(**SIZES, max_position_embeddings=8192), "out": tmp_path}
     config |= {"data": {"train": data}, "agent_options": {"tools": [CHECKER]}, "rollout": {"n": 1}}
     agentsdk.rollout(config)
