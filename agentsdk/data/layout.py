@@ -35,6 +35,8 @@ class Layout:
     prompt: tuple[str, ...] = ()
     answer: tuple[str, ...] = ()
     templated: bool = False
+    whole_chats: bool = False
+    """The rows are for fine-tuning, so they are meant to end with a reply."""
 
 
 def make_row(record: object, place: str, layout: Layout) -> Row:
@@ -43,7 +45,7 @@ def make_row(record: object, place: str, layout: Layout) -> Row:
         ROW.check(record)
         written = plain(record)
         row = _columns(written)
-        _add_prompt(row, _named(layout.prompt, written) or PROMPT_COLUMNS)
+        _add_prompt(row, _named(layout.prompt, written) or PROMPT_COLUMNS, layout.whole_chats)
         _add_answer(row, _named(layout.answer, written))
     return row
 
@@ -110,12 +112,12 @@ def _named(names: tuple[str, ...], record: Row) -> tuple[str, ...]:
     return tuple(n for n in map(column_name, names) if n in map(column_name, record))
 
 
-def _add_prompt(row: Row, columns: tuple[str, ...]) -> None:
+def _add_prompt(row: Row, columns: tuple[str, ...], whole_chats: bool) -> None:
     """Data for fine-tuning has the solution in `messages`, often beside the bare problem."""
     prompts = []
     for name in (name for name in columns if not is_blank(row.get(name))):
         prompts.append(read_messages(row, name))
-        if prompts[-1][-1]["role"] != "assistant":
+        if whole_chats or prompts[-1][-1]["role"] != "assistant":
             row["raw_prompt"] = prompts[-1]
             return
     if prompts:

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, overload
 
 from agentsdk.config import DataConfig
@@ -83,13 +84,14 @@ def load_rows(source: Any) -> Rows:
     return source if isinstance(source, Rows) else _load(source, Layout())
 
 
-def load_data(config: DataConfig, source: Any) -> Rows:
+def load_data(config: DataConfig, source: Any, *, whole_chats: bool = False) -> Rows:
     """Open `data.train` or `data.eval` as the other `data.*` keys describe it."""
     if source is None:
         raise ConfigError("data.train is not set: give it in the config file or as data.train=...")
     if source is config.eval and isinstance(source, Mapping):
-        return _named_sets({name: load_data(config, rows) for name, rows in source.items()})
-    layout = _layout(config)
+        sets = {n: load_data(config, rows, whole_chats=whole_chats) for n, rows in source.items()}
+        return _named_sets(sets)
+    layout = replace(_layout(config), whole_chats=whole_chats)
     as_it_is = layout == Layout() and config.limit is None
     rows = load_rows(source) if as_it_is else _load(source, layout, config.limit)
     if source is config.train:  # data for evaluation may use the usual names

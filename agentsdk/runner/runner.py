@@ -190,6 +190,11 @@ class Runner:
                 rollout.status, rollout.error = failure.status, failure.error
                 rollout.engine_failed = failure.outage
             self._settle(scope, rollout)
+        if not failure and not any(rollout.rewards for _, rollout in finished):
+            judge.rollout.notes.append(
+                f"score_group left the group of row {judge.rollout.row} without rewards. If a "
+                "judge's verdict could not be read, look at its reply with `agentsdk view`."
+            )
         keep_judge(finished[0][1], judge)
 
     async def _run(self, agent: type[Agent], scope: Scope, draw: Draw) -> Rollout:

@@ -53,6 +53,7 @@ def test_a_verdict_that_is_unreadable_or_cut_off_leaves_the_group_unscored(verdi
     rollouts, *_ = judged(lambda prompt: verdict)
     assert [(r.status, r.rewards, r.samples[0].rewards) for r in rollouts] == [("ok", {}, {})] * 4
     assert rollouts[0].logged == {"readable_verdict": 0}
+    assert "left the group of row 0 without rewards" in rollouts[0].warnings[0]
 
 
 def test_a_transcript_stays_text():

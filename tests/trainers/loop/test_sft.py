@@ -106,6 +106,7 @@ def test_the_command_resumes_as_if_unbroken_and_no_other_command_takes_its_folde
     run("broken", 1)
     assert run("broken", 3)[1] == unbroken
     assert weight_gap(tmp_path / "broken/model", tmp_path / "unbroken/model") == 0
+    assert "warning" not in output
     assert f"loss {unbroken[-1]['actor/sft_loss']:.3f}" in output
     with pytest.raises(ConfigError, match="agentsdk sft"):
         train(load_config(tmp_path / "broken"), agent=Pair)

@@ -40,7 +40,7 @@ class Demonstrations:
             return
         if key == "train" and (config.sft.roles or config.sft.min_reward is not None):
             raise ConfigError("sft.roles and sft.min_reward need a run folder as data.train.")
-        self.rows = load_data(config.data, source)
+        self.rows = load_data(config.data, source, whole_chats=True)
         for number, row in enumerate(self.rows):  # now, so that no later step stops at a bad row
             if not is_trained(role := self._read_row(number, row).role, config):
                 raise DataError(f"Row {number} of data.{key}: no trained policy plays {role!r}.")
