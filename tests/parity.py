@@ -1,7 +1,7 @@
 """One batch, and what a back end makes of it, seen from outside: to compare any two back ends."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -38,6 +38,16 @@ def parity_packs(vocabulary=260):
             samples.append(make_sample(len(samples), prompt, *turns))
             weights.append([rng.gauss(0, 1) / siblings for _ in samples[-1].logprobs])
     return build_packs(samples, {"weights": weights}, budget=56)
+
+
+def with_routing(packs, experts, layers=2):
+    """Two random experts for each node and layer, but for a tenth that are unknown."""
+    rng, routed = np.random.default_rng(0), []
+    for pack in packs:
+        routing = np.sort(rng.random((len(pack.tokens), layers, experts)).argsort()[..., :2])
+        routing[rng.random(routing.shape[:2]) < 0.1] = -1
+        routed.append(replace(pack, routing=routing.astype(np.int16)))
+    return routed
 
 
 class ParityLoss:

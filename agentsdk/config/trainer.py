@@ -16,6 +16,9 @@ class TrainerConfig(Section):
     """Megatron: ranks that split each layer."""
     pipeline_parallel: int = Field(1, ge=1)
     """Megatron: ranks that split the layers between them."""
+    expert_parallel: int = Field(1, ge=1)
+    """Megatron: number of ranks between which the experts of each layer are divided. They are
+    tensor- or data-parallel ranks of one pipeline stage, so no further ranks are needed."""
     device: str | None = None
     """The device type. By default the accelerator, if there is one."""
     dtype: Literal["float32", "bfloat16"] | None = None
@@ -54,6 +57,13 @@ class TrainerConfig(Section):
             raise ValueError(
                 f"workers counts all ranks, so it must be a multiple of tensor_parallel × "
                 f"pipeline_parallel = {split}, and it is {self.workers}"
+            )
+        if self.expert_parallel > 1 and self.backend != "megatron":
+            raise ValueError('expert_parallel needs backend = "megatron"')
+        if (stage := self.workers // self.pipeline_parallel) % self.expert_parallel:
+            raise ValueError(
+                f"expert_parallel = {self.expert_parallel} must divide the number of ranks in a "
+                f"pipeline stage, which is workers / pipeline_parallel = {stage}"
             )
         if self.workers > 1 and self.backend == "local":
             raise ValueError('the local back end has one rank; use "fsdp" or "megatron"')

@@ -26,7 +26,12 @@ class Split:
 
     @classmethod
     def of(cls, trainer: TrainerConfig) -> Self:
-        return cls(trainer.workers, trainer.tensor_parallel, trainer.pipeline_parallel)
+        return cls(
+            trainer.workers,
+            trainer.tensor_parallel,
+            trainer.pipeline_parallel,
+            trainer.expert_parallel,
+        )
 
     @property
     def data(self) -> int:
@@ -129,8 +134,8 @@ class Rank:
         shape, split = self.shape, self.split
         dense = shape.parameters - shape.embeddings - shape.experts
         tables = shape.embeddings if split.pipeline == 1 else shape.vocabulary * shape.hidden
-        layers = (dense + shape.experts / split.expert) / split.pipeline
-        return (layers + tables) / split.tensor
+        experts = shape.experts / split.expert  # tensor parallelism leaves each one whole
+        return (dense / split.tensor + experts) / split.pipeline + tables / split.tensor
 
     @property
     def _trained(self) -> int:

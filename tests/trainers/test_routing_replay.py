@@ -11,12 +11,13 @@ import torch
 from agentsdk.config import Config
 from agentsdk.engines.base import Request
 from agentsdk.models.loading import named_weights
-from agentsdk_trainers import Trainer
+from agentsdk_trainers import Trainer, train
 from agentsdk_trainers.backends.transformers.local import LocalBackend
 from agentsdk_trainers.packing.trees import build_packs
 from tests.families import FAMILIES
 from tests.parity import POLICY, distance, parity_config, trace
 from tests.sdk.engines.embedded.support import branching_requests, engine_for, plain_model, tokens
+from tests.trainers.loop.toy import Pair, toy_config
 from tests.trainers.packing.samples import make_sample
 
 WITH_EXPERTS = [name for name, family in FAMILIES.items() if "experts" in str(family.text)]
@@ -183,7 +184,7 @@ def test_the_gradient_is_that_of_the_given_experts_under_checkpointing(
     config = parity_config(folder, activation_checkpointing=True)
     backend = LocalBackend(config, config.bases()[0])
     backend._packed.as_tree = share
-    packs = build_packs(samples, {}, budget=30, share=share)
+    packs = build_packs(samples, {}, budget=20, share=share)
     monkeypatch.setattr("tests.parity.ParityLoss.__call__", lambda _, p, lp, e: (lp.sum(), {}))
 
     traced = trace(backend, packs, tmp_path)
@@ -191,3 +192,55 @@ def test_the_gradient_is_that_of_the_given_experts_under_checkpointing(
     model = plain_model(folder)
     sum(forced_logprobs(model, sample).sum() for sample in samples).backward()
     assert distance(traced.gradient, {n: w.grad for n, w in model.named_parameters()}) < 1e-5
+    nodes = np.concatenate([pack.tokens for pack in packs])
+    assert len(packs) > 1
+    assert traced.metrics["routed"].tolist() == [2 * len(nodes)] * 3
+    assert traced.metrics["replayed"].tolist() == [2 * (nodes != 3).sum()] * 3
+
+
+def test_a_step_reports_disagreement_conflicts_and_load(family):
+    from agentsdk.records import Rollout
+
+    folder = family("Qwen3-MoE", **SIZES["Qwen3-MoE"])
+    backend = backend_for(folder, algorithm={"kl_coef": 0.1})
+    trainer, unknown = Trainer(backend.config, backend), [-1, -1]
+    samples = [
+        routed("a", [5, 6], [7, 8], [[0, 1], [0, 2], [0, 3]]),
+        routed("b", [5, 6], [9, 8], [[4, 5], [0, 2], unknown]),
+    ]
+    with experts_called(backend.model) as own:  # The first layer's choice depends on no other.
+        backend.model(input_ids=torch.tensor([[5, 6, 9]]))
+    samples[1].routing[2, 0] = own[0][0][2]
+    for sample in samples:
+        sample.advantage = 1.0
+    logits = defaultdict(list)
+    for number, layer in enumerate(backend.model.model.layers):
+        layer.mlp.gate.register_forward_hook(lambda _, i, out, n=number: logits[n].append(out[0]))
+    reference = trainer.compute_log_prob(samples, reference=True)[0].logprobs
+
+    with experts_called(backend.model) as used:
+        metrics = trainer.update_policy([Rollout("r", "g", 0, 1, "ok", samples=samples)])
+
+    used = np.stack([used[layer][0] for layer in (0, 1)])
+    own = np.sort([logits[layer][0].topk(2).indices.numpy() for layer in (0, 1)])
+    load = np.stack([np.bincount(layer.ravel(), minlength=8) for layer in used])
+    assert metrics["rollout/unknown_routing"] == pytest.approx(1 / 8)
+    assert metrics["rollout/routing_disagreement"] == (used != own).any(-1).sum() / 7 > 0
+    assert metrics["train/routing_conflicts"] == 1
+    assert metrics["actor/expert_load_max"] == load.max(axis=1).mean() >= 3
+    assert metrics["actor/experts_unused"] == (load == 0).mean()
+    samples[0].routing[:] = -1  # The reference has chosen for itself.
+    expected = forced_logprobs(plain_model(folder), samples[0]).tolist()
+    assert reference.tolist() == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("replay", [True, False])
+def test_a_run_replays_unless_told_not_to(family, tmp_path, replay):
+    keys = {"trainer": {"routing_replay": replay}, "engine": {"deterministic": False}}
+    keys |= {"algorithm": {"entropy_coef": 0.01}, "steps": 2}
+
+    *_, last = train(toy_config(family("Qwen3-MoE"), tmp_path, **keys), agent=Pair).metrics
+
+    names = ("rollout/unknown_routing", "rollout/routing_disagreement", "train/routing_conflicts")
+    assert [last.get(name) for name in names] == [0 if replay else None] * 3
+    assert 1 < last["actor/expert_load_max"] <= 2

@@ -103,9 +103,9 @@ def unbroken(ranks, tmp_path_factory):
     return run
 
 
-def trace_and_export(config, folder):
+def trace_and_export(config, folder, packs=PACKS):
     backend = Whole(config)
-    traced = trace(backend, PACKS, folder / "checkpoint")
+    traced = trace(backend, packs, folder / "checkpoint")
     if dist.get_rank() == 0:
         export_policy(backend.weights(POLICY), config.all_policies()[POLICY], folder / "model")
     else:
@@ -113,15 +113,15 @@ def trace_and_export(config, folder):
     return traced
 
 
-def resume(config, checkpoint):
+def resume(config, checkpoint, packs=PACKS):
     backend = Whole(config)
     backend.load(checkpoint)
-    return two_more_steps(backend)
+    return two_more_steps(backend, packs)
 
 
-def two_more_steps(backend):
-    step(backend, PACKS)
-    step(backend, PACKS)
+def two_more_steps(backend, packs=PACKS):
+    step(backend, packs)
+    step(backend, packs)
     return weights_of(backend)
 
 

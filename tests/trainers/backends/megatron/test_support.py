@@ -26,8 +26,8 @@ def check(tmp_path, monkeypatch):
     return check
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3"])
-def test_accepts_the_three_families(check, family):
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_moe", "mixtral"])
+def test_accepts_its_families(check, family):
     assert check(family, tensor_parallel=2, pipeline_parallel=3) is None
 
 
@@ -39,7 +39,10 @@ def test_accepts_a_window_that_is_switched_off_as_in_qwen_2_5(check):
     ("given", "message"),
     [
         ({"family": "gpt2"}, "family is gpt2, not one of llama, qwen2, qwen3"),
-        ({"family": "qwen3_moe"}, "family is qwen3_moe"),
+        ({"family": "qwen3_moe", "architecture": {"mlp_only_layers": [0]}}, "only some of its"),
+        ({"family": "mixtral", "architecture": {"sliding_window": 8}}, "sliding window"),
+        ({"family": "qwen3_moe", "expert_parallel": 3}, "3 does not divide num_local_experts"),
+        ({"expert_parallel": 2}, "has no experts"),
         ({"lora": {}}, "trains no adapters"),
         ({"architecture": {"use_sliding_window": True, "max_window_layers": 3}}, "sliding window"),
         ({"architecture": {"rope_parameters": DYNAMIC}}, "rope_type is dynamic"),

@@ -82,7 +82,8 @@ class MegatronBackend:
             return {"grad_norm": 0.0}
         self._optimizer.zero_grad()
         metrics = _run_schedule(self._optimizer.replica, packs, finish)
-        return _total(metrics) | {"grad_norm": self._optimizer.step(lr)}
+        routers = self._model.replay.take_sums(collective=True) if self._model.replay else {}
+        return _total(metrics) | routers | {"grad_norm": self._optimizer.step(lr)}
 
     def weights(self, policy: str, dtype: torch.dtype | None = None) -> Weights:
         pieces = list(self._optimizer.pieces(copies=False))
@@ -110,6 +111,8 @@ class MegatronBackend:
         parallel_state.initialize_model_parallel(
             self._trainer.tensor_parallel,
             self._trainer.pipeline_parallel,
+            expert_model_parallel_size=self._trainer.expert_parallel,
+            expert_tensor_parallel_size=1,
             create_gloo_process_groups=False,
         )
         # Nothing here draws a random number, and this tracker does nothing.

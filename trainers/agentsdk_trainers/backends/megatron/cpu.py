@@ -3,10 +3,12 @@
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.transformer.moe import token_dispatcher
 
 
 def adapt_megatron() -> None:
@@ -15,12 +17,17 @@ def adapt_megatron() -> None:
     The stand-in reaches no other library: patching torch's own factories corrupts the rotary
     tables of transformers.
     """
+    done = SimpleNamespace(synchronize=lambda: None)
+    stream = SimpleNamespace(record_event=lambda: done)
     stand_in = _StandIn(
         cuda=SimpleNamespace(
             current_device=lambda: torch.device("cpu"),
             synchronize=lambda: None,
             is_available=lambda: False,
             is_current_stream_capturing=lambda: False,
+            Stream=lambda: stream,
+            current_stream=lambda: stream,
+            stream=nullcontext,
         ),
         zeros=_on_cpu(torch.zeros),
         tensor=_on_cpu(torch.tensor),
@@ -28,6 +35,7 @@ def adapt_megatron() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("megatron.") and vars(module).get("torch") is torch:
             vars(module)["torch"] = stand_in
+    token_dispatcher.maybe_move_tensor_to_cpu = _from_device
     # Methods cannot be replaced for one library alone. Without CUDA the first could only fail.
     torch.Tensor.cuda = lambda self: self  # type: ignore[method-assign, assignment, misc]
     torch.nn.Parameter.type = _parameter_type  # type: ignore[method-assign, assignment]
@@ -41,6 +49,11 @@ class _StandIn(SimpleNamespace):
 
 def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     return lambda *args, **kwargs: factory(*args, **kwargs | {"device": "cpu"})
+
+
+def _from_device(value: Any, as_numpy: bool = False, **_: object) -> Any:
+    """Megatron converts only CUDA tensors, and an all-to-all takes no tensor for its sizes."""
+    return value.numpy() if as_numpy and value is not None else value
 
 
 def _parameter_type(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

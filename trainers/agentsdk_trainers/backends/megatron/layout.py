@@ -1,10 +1,12 @@
 """Where each value of a rank's Megatron parameters lies in the Hugging Face tensors.
 
-A rank holds a tensor-parallel slice of some layers, with q, k and v fused, as are gate and up. The
-optimizer flattens that and cuts it anywhere between the data-parallel ranks. Described as
-rectangles of Hugging Face tensors, all of it is read, exported and saved in one way.
+A rank holds a tensor-parallel slice of some layers, with q, k and v fused, as are gate and up, and
+some of their experts whole. The optimizer flattens that and cuts it anywhere between the
+data-parallel ranks. Described as rectangles of Hugging Face tensors, all of it is read, exported
+and saved in one way.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,15 +15,10 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
+from agentsdk_trainers.backends.megatron.families import FAMILIES
+
 _EMBEDDING = "model.embed_tokens.weight"
-_RENAMED = {
-    "input_layernorm": "input_layernorm",
-    "self_attention.q_layernorm": "self_attn.q_norm",
-    "self_attention.k_layernorm": "self_attn.k_norm",
-    "self_attention.linear_proj": "self_attn.o_proj",
-    "pre_mlp_layernorm": "post_attention_layernorm",
-    "mlp.linear_fc2": "mlp.down_proj",
-}
+_EXPERT = re.compile(r"(?<=local_experts\.)\d+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +29,8 @@ class Piece:
     whole: torch.Size
     offsets: torch.Size
     values: Tensor
+    parts: tuple[str, ...] = ()
+    """Where the model's files lack `name`: the tensors whose rows make up this matrix of it."""
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -48,13 +47,18 @@ class _Band:
     rows: int
     row: int = 0
     column: int = 0
+    expert: tuple[int, ...] = ()
+    """Which matrix it is, where the tensor has one for each expert."""
+    parts: tuple[str, ...] = ()
 
 
 class Layout:
-    def __init__(self, architecture: Any, tensor_rank: int, first_layer: int) -> None:
-        self._architecture = architecture
+    def __init__(
+        self, architecture: Any, tensor_rank: int, first_layer: int, first_expert: int = 0
+    ) -> None:
+        self._architecture, self._family = architecture, FAMILIES[architecture.model_type]
         self._rank = tensor_rank
-        self._first_layer = first_layer
+        self._first_layer, self._first_expert = first_layer, first_expert
         with torch.device("meta"):
             skeleton = AutoModelForCausalLM.from_config(architecture)
         self._head_size: int = skeleton.model.layers[0].self_attn.head_dim
@@ -68,10 +72,11 @@ class Layout:
             whole = self.shapes[band.name]
             begin, end = max(start, 0), min(start + len(flat), band.rows * width)
             for at, rows, columns in _rectangles(begin, end, width):
-                offsets = torch.Size([band.row + at // width, band.column + at % width])
-                values = flat.narrow(0, at - start, rows * columns)
-                values = values.view((rows, columns)[: len(whole)])
-                pieces.append(Piece(band.name, whole, offsets[: len(whole)], values))
+                corner = (*band.expert, band.row + at // width, band.column + at % width)
+                size = (1,) * len(band.expert) + (rows, columns)
+                values = flat.narrow(0, at - start, rows * columns).view(size[: len(whole)])
+                offsets = torch.Size(corner[: len(whole)])
+                pieces.append(Piece(band.name, whole, offsets, values, band.parts))
             start -= band.rows * width
         return pieces
 
@@ -87,22 +92,28 @@ class Layout:
 
     def _layer_bands(self, parameter: str, shape: torch.Size) -> list[_Band]:
         number, *path, leaf = parameter.split(".")
-        module = ".".join(path)
-        name = f"model.layers.{self._first_layer + int(number)}.{{}}.{leaf}".format
+        module, layer = ".".join(path), f"model.layers.{self._first_layer + int(number)}"
+        sources = self._family.modules[_EXPERT.sub("{}", module)]
+        names = [f"{layer}.{source}.{leaf}" for source in sources]
+        parts = tuple(f"{layer}.{part}.{leaf}" for part in self._family.stored.get(sources[0], ()))
+        if local := _EXPERT.search(module):
+            expert = self._first_expert + int(local[0])
+            parts = tuple(part.format(expert) for part in parts)
+            return [_Band(f"{layer}.{sources[0]}", shape[0], expert=(expert,), parts=parts)]
         if module == "self_attention.linear_qkv":
             heads = self._architecture.num_attention_heads // self._architecture.num_key_value_heads
-            sizes = {"q": heads * self._head_size, "k": self._head_size, "v": self._head_size}
-            groups = shape[0] // sum(sizes.values())
+            sizes = (heads * self._head_size, self._head_size, self._head_size)
+            groups = shape[0] // sum(sizes)
             return [
-                _Band(name(f"self_attn.{part}_proj"), rows, group * rows)
+                _Band(name, rows, group * rows)
                 for group in range(self._rank * groups, (self._rank + 1) * groups)
-                for part, rows in sizes.items()
+                for name, rows in zip(names, sizes, strict=True)
             ]
-        if module == "mlp.linear_fc1":
-            rows = shape[0] // 2
-            return [_Band(name(f"mlp.{p}_proj"), rows, self._rank * rows) for p in ("gate", "up")]
-        column = self._rank * shape[1] if len(shape) == 2 else 0
-        return [_Band(name(_RENAMED[module]), shape[0], column=column)]
+        # Tensor parallelism has cut whichever side is shorter than in the whole tensor.
+        own, whole = (shape[0] // len(names), shape[1:].numel()), self.shapes[names[0]]
+        row = self._rank * own[0] if own[0] < whole[0] else 0
+        column = self._rank * own[1] if own[1] < whole[1:].numel() else 0
+        return [_Band(name, own[0], row, column, parts=parts) for name in names]
 
 
 def _rectangles(begin: int, end: int, width: int) -> Iterator[tuple[int, int, int]]:

@@ -1,4 +1,4 @@
-"""Megatron-Core's GPTModel, set up as a Llama or a Qwen that runs prefix trees."""
+"""Megatron-Core's GPTModel, set up as a model of one of `FAMILIES` that runs prefix trees."""
 
 import dataclasses
 import functools
@@ -24,12 +24,22 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from agentsdk.config.trainer import TrainerConfig
 from agentsdk.models.attention import AttentionOptions
 from agentsdk.models.devices import Device
+from agentsdk.models.routers import Choose
+from agentsdk.models.routing import router_sizes
+from agentsdk_trainers.backends.megatron.experts import (
+    Router,
+    expert_settings,
+    prepare_experts,
+    replay_in,
+)
+from agentsdk_trainers.backends.megatron.families import FAMILIES
 from agentsdk_trainers.backends.megatron.layout import Layout, Piece
 from agentsdk_trainers.packing.attention import Attention, tree_attention
 from agentsdk_trainers.packing.kernels import Kernels, checked_kernels
 from agentsdk_trainers.packing.libraries import Norm, Rotary, SwiGlu
 from agentsdk_trainers.packing.logprobs import TokenScores, chunk_rows, token_scores
 from agentsdk_trainers.packing.pack import Ints, Pack
+from agentsdk_trainers.packing.replay import Replay
 
 
 class TreeModel(GPTModel):  # type: ignore[misc]
@@ -53,10 +63,15 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         self._vocabulary: int = architecture.vocab_size
         self._frequencies = rotary.inv_freq.repeat(2).to(device.type)
         first_layer = self.decoder.layers[0].layer_number - 1
-        self.layout = Layout(architecture, self.tp_group.rank(), first_layer)
+        self.layout = Layout(architecture, self.tp_group.rank(), first_layer, prepare_experts(self))
         dtype, fused = config.params_dtype, trainer.fused_kernels
         self._kernels = checked_kernels(architecture, device, dtype) if fused else Kernels()
         _fuse(self, self._kernels)
+        self.replay: Replay | None = None
+        if sizes := router_sizes(architecture):
+            self.replay = Replay(sizes, device)
+            for layer in self.decoder.layers:
+                replay_in(layer, sizes)
         if trainer.activation_checkpointing:
             for layer in self.decoder.layers:
                 layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
@@ -70,6 +85,7 @@ class TreeModel(GPTModel):  # type: ignore[misc]
 
     def forward(self, pack: Pack) -> Tensor:
         """This stage's hidden states, [nodes / tensor_parallel, 1, hidden size]."""
+        choose = self._chooser(pack)
         pack = _padded(pack, self.tp_group.size())
         tokens, positions = self._tensor(pack.tokens), self._tensor(pack.positions)
         # Megatron's own rotary table ignores position ids, and would count along the pack.
@@ -83,6 +99,7 @@ class TreeModel(GPTModel):  # type: ignore[misc]
             rotary_pos_emb=None if rotary else angles,
             # The one argument that reaches each layer's attention untouched.
             attention_bias=attention,
+            context_mask=choose,
         )
         return hidden
 
@@ -101,6 +118,14 @@ class TreeModel(GPTModel):  # type: ignore[misc]
             entropy=entropy,
         )
         return _joined(scores, self._tensor(owners)) if len(owners) else scores
+
+    def _chooser(self, pack: Pack) -> Choose | None:
+        """A router sees this rank's share of the padded pack."""
+        if not self.replay:
+            return None
+        size, ranks = len(pack.tokens), self.tp_group.size()
+        nodes = np.pad(np.arange(size), (0, -size % ranks), constant_values=-1)
+        return self.replay.chooser(pack, np.split(nodes, ranks)[self.tp_group.rank()])
 
     def _tensor(self, values: Ints) -> Tensor:
         return torch.tensor(values, device=self._device.type)
@@ -164,11 +189,13 @@ class _Norm(nn.RMSNorm):
 
 
 def _block_spec(config: TransformerConfig) -> TransformerBlockSubmodules:
-    spec = get_gpt_layer_local_spec()
+    spec = get_gpt_layer_local_spec(num_experts=config.num_moe_experts)
     layer, attention = spec.submodules, spec.submodules.self_attention.submodules
     layer.input_layernorm = layer.pre_mlp_layernorm = _Norm
     attention.q_layernorm = attention.k_layernorm = _Norm if config.qk_layernorm else None
     attention.core_attention = _TreeAttention
+    if config.num_moe_experts:
+        layer.mlp.submodules.router = Router
     layers = config.num_layers // config.pipeline_model_parallel_size
     return TransformerBlockSubmodules(layer_specs=[spec] * layers, layer_norm=_Norm)
 
@@ -188,8 +215,6 @@ def _transformer_config(
         softmax_scale=rotary.attention_scaling**2 * head_size**-0.5,
         normalization="RMSNorm",
         layernorm_epsilon=architecture.rms_norm_eps,
-        qk_layernorm=architecture.model_type == "qwen3",
-        add_qkv_bias=architecture.model_type == "qwen2",
         add_bias_linear=False,
         gated_linear_unit=True,
         activation_func=nn.functional.silu,
@@ -211,6 +236,8 @@ def _transformer_config(
         # Add the gradients of packs and ranks, where Megatron would average them.
         calculate_per_token_loss=True,
         finalize_model_grads_func=finalize_model_grads,
+        **FAMILIES[architecture.model_type].settings,
+        **expert_settings(architecture, trainer.expert_parallel),
     )
 
 

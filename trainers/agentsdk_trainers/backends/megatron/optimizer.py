@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator
+from itertools import product
+from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -35,13 +37,14 @@ class ShardedAdamW:
             use_distributed_optimizer=True,
         )
         # No overrides: by default Megatron would spare norms and biases from weight decay.
-        (self._megatron,) = get_megatron_optimizer(
+        self._megatron = get_megatron_optimizer(
             settings, [self.replica], config_overrides={}, use_gloo_process_groups=False
-        ).chained_optimizers
-        self._adam = self._megatron.optimizer
+        )
+        self._parts = self._megatron.chained_optimizers
+        """Experts have other replicas than the rest, and so an optimizer of their own."""
         self.steps = torch.zeros(())
-        for master in self._megatron.get_parameters():
-            self._adam.state[master] = {key: zero_moment(master, offload) for key in MOMENTS}
+        for _, _, master, _, adam in self._shards():
+            adam.state[master] = {key: zero_moment(master, offload) for key in MOMENTS}
 
     def zero_grad(self) -> None:
         self.replica.zero_grad_buffer()
@@ -52,39 +55,46 @@ class ShardedAdamW:
         self._megatron.prepare_grads()
         norm: float = self._megatron.get_grad_norm()
         if math.isfinite(norm):
-            if norm > self._max_grad_norm:
-                gradients = [master.grad for master in self._megatron.get_parameters()]
-                torch._foreach_mul_(gradients, self._max_grad_norm / norm)
-            for group in self._adam.param_groups:
-                # Transformer Engine and Apex count steps by group, torch by weight and in place.
-                group.update(lr=lr, step=int(self.steps))
-                for master in group["params"]:
-                    self._adam.state[master]["step"] = self.steps.clone()
-            with moments_on_device(self._adam, self._offload):
-                self._megatron.step_with_ready_grads()
+            for part in self._parts:
+                self._step_part(part, lr, norm)
             self.steps += 1
         return norm
+
+    def _step_part(self, part: Any, lr: float, norm: float) -> None:
+        if norm > self._max_grad_norm:
+            gradients = [master.grad for master in part.get_parameters()]
+            torch._foreach_mul_(gradients, self._max_grad_norm / norm)
+        adam = part.optimizer
+        for group in adam.param_groups:
+            # Transformer Engine and Apex count steps by group, torch by weight and in place.
+            group.update(lr=lr, step=int(self.steps))
+            for master in group["params"]:
+                adam.state[master]["step"] = self.steps.clone()
+        with moments_on_device(adam, self._offload):
+            part.step_with_ready_grads()
 
     def pieces(self, moment: str | None = None, *, copies: bool = True) -> Iterator[Piece]:
         """This rank's share of the float32 weights, or of one of their moments.
 
         Without `copies`, what several ranks hold (norms, tied embeddings) comes from one alone.
         """
-        for name, weight, master, start in self._shards():
+        for name, weight, master, start, adam in self._shards():
             first = param_is_not_shared(weight) and param_is_not_tensor_parallel_duplicate(weight)
             if copies or first:
-                flat = self._adam.state[master][moment] if moment else master.detach()
+                flat = adam.state[master][moment] if moment else master.detach()
                 yield from self._model.layout.pieces(name, weight.shape, flat, start)
 
     @torch.no_grad()
     def update_model(self) -> None:
         """After the float32 weights were loaded: cast them, and gather each replica's."""
-        self._megatron._copy_main_params_to_model_params()
+        for part in self._parts:
+            part._copy_main_params_to_model_params()
         self.replica.start_param_sync()
 
-    def _shards(self) -> Iterator[tuple[str, Tensor, Tensor, int]]:
-        for name, weight in self._model.named_parameters():
-            if weight in self._megatron.model_param_group_index_map:
-                group, place = self._megatron.model_param_group_index_map[weight]
-                start = self._megatron._get_model_param_range_map(weight)["param"].start
-                yield name, weight, self._adam.param_groups[group]["params"][place], start
+    def _shards(self) -> Iterator[tuple[str, Tensor, Tensor, int, torch.optim.Optimizer]]:
+        for (name, weight), part in product(self._model.named_parameters(), self._parts):
+            if weight in part.model_param_group_index_map:
+                group, place = part.model_param_group_index_map[weight]
+                master = part.optimizer.param_groups[group]["params"][place]
+                start = part._get_model_param_range_map(weight)["param"].start
+                yield name, weight, master, start, part.optimizer

@@ -7,8 +7,8 @@ from agentsdk.config import Base, Config
 from agentsdk.config.trainer import TrainerConfig
 from agentsdk.errors import ConfigError
 from agentsdk.models.pretrained import load_architecture
+from agentsdk_trainers.backends.megatron.families import FAMILIES
 
-_FAMILIES = ("llama", "qwen2", "qwen3")
 # The other kinds change their frequencies with the length of the input.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
@@ -31,10 +31,14 @@ def check_supported(config: Config, base: Base) -> None:
 
 
 def _obstacles(architecture: Any) -> Iterator[str]:
-    if architecture.model_type not in _FAMILIES:
-        yield f"its family is {architecture.model_type}, not one of {', '.join(_FAMILIES)}"
-    if "sliding_attention" in (getattr(architecture, "layer_types", None) or ()):
+    if architecture.model_type not in FAMILIES:
+        yield f"its family is {architecture.model_type}, not one of {', '.join(FAMILIES)}"
+    kinds = getattr(architecture, "layer_types", None)
+    if "sliding_attention" in kinds if kinds else getattr(architecture, "sliding_window", None):
         yield "it has layers with a sliding window"
+    sparse_step = getattr(architecture, "decoder_sparse_step", 1)
+    if sparse_step != 1 or getattr(architecture, "mlp_only_layers", None):
+        yield "only some of its layers have experts"
     if (rope_type := architecture.rope_parameters["rope_type"]) not in _ROPE_TYPES:
         yield f"its rope_type is {rope_type}, not one of {', '.join(_ROPE_TYPES)}"
     if architecture.hidden_act != "silu":
@@ -45,9 +49,15 @@ def _obstacles(architecture: Any) -> Iterator[str]:
 
 
 def _check_sizes(trainer: TrainerConfig, architecture: Any, model: str) -> None:
+    has_experts = FAMILIES[architecture.model_type].expert_width
+    if trainer.expert_parallel > 1 and not has_experts:
+        raise ConfigError(
+            f"trainer.expert_parallel is {trainer.expert_parallel}, but {model} has no experts."
+        )
+    mlp = ("expert_parallel", "num_local_experts") if has_experts else None
     for key, size_key in (
         ("tensor_parallel", "num_key_value_heads"),
-        ("tensor_parallel", "intermediate_size"),
+        mlp or ("tensor_parallel", "intermediate_size"),
         ("pipeline_parallel", "num_hidden_layers"),
     ):
         ranks, size = getattr(trainer, key), getattr(architecture, size_key)

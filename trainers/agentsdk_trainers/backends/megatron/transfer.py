@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,8 +39,20 @@ def read_pretrained(pieces: Iterable[Piece], policy: PolicyConfig) -> None:
     stored = stored_tensors(policy)
     with reading(policy):
         for piece in pieces:
-            _check_shape(piece, stored[piece.name].shape if piece.name in stored else None)
-            piece.values.copy_(stored[piece.name][piece.slices])
+            if piece.parts and piece.name not in stored:
+                _read_parts(piece, stored)
+            else:
+                _check_shape(piece, stored[piece.name].shape if piece.name in stored else None)
+                piece.values.copy_(stored[piece.name][piece.slices])
+
+
+def _read_parts(piece: Piece, stored: Mapping[str, Tensor]) -> None:
+    rows, columns = piece.whole[-2:]
+    shape = torch.Size([rows // len(piece.parts), columns])
+    for name in piece.parts:
+        part = replace(piece, name=name, whole=shape)
+        _check_shape(part, stored[name].shape if name in stored else None)
+    piece.values.copy_(torch.cat([stored[name] for name in piece.parts])[piece.slices[-2:]])
 
 
 def _check_shape(piece: Piece, found: Iterable[int] | None) -> None:

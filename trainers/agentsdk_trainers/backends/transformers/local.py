@@ -64,6 +64,8 @@ class LocalBackend:
         _start_moments(optimizer, self._offloads)
         try:
             metrics = self._total(self._backward(policy, packs, loss))
+            if replay := self._packed.replay:
+                metrics |= replay.take_sums(self.collective)
             gradients = [weight.grad for weight in group["params"] if weight.grad is not None]
             norm = self._whole(nn.utils.get_total_norm(gradients)).item()
             if math.isfinite(norm):
