@@ -83,7 +83,9 @@ class Watch:
         await member.ping()
         if not await self._updates.holds(member, time.monotonic()):
             raise EngineError("it has restarted, and lost its weights.")
-        failures, now = member.failures, self._pool.clock()
+        forgotten = time.monotonic() - self._pool.stall_seconds
+        failures = member.failures = [moment for moment in member.failures if moment > forgotten]
+        now = self._pool.clock()
         lasting = failures and time.monotonic() - failures[0] > self._interval
         if lasting and len(failures) >= _FAILURES_IN_A_ROW and len(self._pool.up) > 1:
             self._barred_until[member] = now + self._pool.stall_seconds

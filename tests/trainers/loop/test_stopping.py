@@ -81,3 +81,34 @@ def test_every_finished_step_is_kept_and_the_status_tells_the_truth(model, tmp_p
         saved = json.loads((tmp_path / out / "checkpointed.json").read_text())["step"]
         assert (saved, int(status)) == (kept, number and 128 + number), (number, during)
         assert all(line["rollout/failed"] == 0 for line in read_metrics(out))
+
+
+STUBBORN = """
+import asyncio, os, signal, sys, time
+from agentsdk import Agent
+from agentsdk.common import tasks, threads
+from agentsdk.testing import run_group
+
+tasks._SWALLOWING_SECONDS = threads._BLOCKED_SECONDS = 0.05
+
+class Stubborn(Agent):
+    async def run(self, sampling_params):
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(2)
+        while True:
+            try:
+                await asyncio.sleep(1)
+            except:
+                pass
+
+run_group(Stubborn, {"question": "?"}, "4", rollout={"n": 1})
+"""
+
+
+def test_code_that_blocks_and_then_ignores_sigterm_is_named_and_the_process_ends():
+    done = subprocess.run(
+        [sys.executable, "-c", STUBBORN], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 128 + signal.SIGTERM
+    assert "in run keeps the run from stopping" in done.stderr
+    assert "in run ignores its cancellation" in done.stderr

@@ -19,7 +19,7 @@ class SickServer(FakeVllm):
         self.illness, self.suffered = illness, Counter()
         self.tokens = None
         self.frozen = False
-        self._reviving = None
+        self._reviving, self._never = None, asyncio.Event()
 
     async def answer(self, http):
         return await super()._complete(http)
@@ -32,6 +32,9 @@ class SickServer(FakeVllm):
         if self._reviving:
             await self._reviving
         await super().kill()
+        self._never.set()  # lets the hung handlers end
+        await asyncio.sleep(0.1)
+        self._never.clear()
 
     async def _complete(self, http):
         illness = self.illness(await http.json()) if callable(self.illness) else self.illness
@@ -48,7 +51,8 @@ class SickServer(FakeVllm):
         if illness == "die" and (not self._reviving or self._reviving.done()):
             self._reviving = asyncio.create_task(self.restart())
         if illness:
-            await asyncio.Event().wait()
+            await self._never.wait()
+            raise web.HTTPInternalServerError
         return await self.answer(http)
 
     async def _control(self, http):
@@ -57,7 +61,7 @@ class SickServer(FakeVllm):
         if http.path == "/v1/chat/completions":
             return await self._complete(http)
         if self.frozen and http.path != "/health":
-            await asyncio.Event().wait()
+            await self._never.wait()
         return await super()._control(http)
 
 
