@@ -46,7 +46,6 @@ class Member(Server):
         """The times of the calls that failed since its last reply."""
         self.confirmed = -math.inf
         """When the latest check began that found the current weights in it."""
-        self.confirming = asyncio.Lock()
         self.restarts: list[float] = []
         self.restarting = False
         self.check_now = asyncio.Event()

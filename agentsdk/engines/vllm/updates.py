@@ -54,6 +54,7 @@ class Updates:
         self._transfer = base.engine.weight_transfer
         self.discarded = False
         """Whether the servers sleep without their weights."""
+        self._checks: dict[Member, asyncio.Task[bool]] = {}
         self._restoring: asyncio.Future[None] | None = None
 
     @property
@@ -109,16 +110,22 @@ class Updates:
 
     async def holds(self, member: Member, since: float) -> bool:
         """Whether a check that began after `since` found the current weights. Callers share it."""
-        if member.confirmed >= since:
-            return True
-        async with member.confirming:
-            was_open, closings = self._pool.is_open, self._pool.closings
-            try:
-                return member.confirmed >= since or await self._still_held(member)
-            except RunError:
-                if was_open and self._pool.closings == closings:
-                    raise
-                return False  # the other label is that of our own update
+        while member.confirmed < since:
+            if member not in self._checks or self._checks[member].done():
+                self._checks[member] = check = asyncio.create_task(self._check(member))
+                check.add_done_callback(lambda done: done.cancelled() or done.exception())
+            if not await asyncio.shield(self._checks[member]):
+                return False
+        return True
+
+    async def _check(self, member: Member) -> bool:
+        was_open, closings = self._pool.is_open, self._pool.closings
+        try:
+            return await self._still_held(member)
+        except RunError:
+            if was_open and self._pool.closings == closings:
+                raise
+            return False  # the other label is that of our own update
 
     async def _still_held(self, member: Member) -> bool:
         began = time.monotonic()
@@ -170,6 +177,8 @@ class Updates:
         return True
 
     def close(self) -> None:
+        for check in self._checks.values():
+            check.cancel()
         if self._restoring:
             self._restoring.cancel()
         if self._broadcaster:

@@ -90,7 +90,8 @@ class Watch:
         if lasting and len(failures) >= _FAILURES_IN_A_ROW and len(self._pool.up) > 1:
             self._barred_until[member] = now + self._pool.stall_seconds
             raise EngineError(f"its last {len(failures)} calls failed.")
-        if failures or any(now - flight.began > self._interval for flight in member.flights):
+        waited_for = any(now - flight.began > self._interval for flight in member.flights)
+        if (failures or waited_for) and not member.asleep:
             await retrying(self._probe, member, retries=3)
 
     async def _probe(self, member: Member) -> None:
