@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 import traceback
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
@@ -97,7 +96,7 @@ class Calls:
         if self._ended or self._fault:
             raise await _cancel_this_task()
         with anyio.CancelScope() as scope, queueing():  # a tool may itself ask an engine
-            began = time.perf_counter()
+            began = anyio.current_time()
             self._open[scope] = service, began
             call = _Call(service, lambda: function(*args), seconds, self.counts)
             try:
@@ -125,7 +124,7 @@ class Calls:
         """An agent in an endless loop is nearly always in some call, but not in a long one."""
         waits: dict[Service, float] = {}
         for service, began in self._open.values():  # oldest first
-            waits.setdefault(service, 0 if service.local else time.perf_counter() - began)
+            waits.setdefault(service, 0 if service.local else anyio.current_time() - began)
         lost = {s: self._wasted[s] + waits.get(s, 0) for s in (*self._wasted, *waits)}
         message = f"The rollout passed rollout.timeout, {seconds:g} s"
         if sum(lost.values()) <= _WASTED_SHARE * seconds:
@@ -148,7 +147,7 @@ class _Call(Generic[T]):
     timed_out: bool = False
 
     async def attempt(self) -> T:
-        self.tries, self.began = self.tries + 1, time.perf_counter()
+        self.tries, self.began = self.tries + 1, anyio.current_time()
         try:
             with _deadline(self.seconds) as deadline, exits_as_errors():
                 result = await self.function()
@@ -176,7 +175,7 @@ class _Call(Generic[T]):
         server = getattr(outcome, "server", None) if self.service.kind == "engine" else None
         timed_out = isinstance(outcome, Stalled | TimeoutError)
         for name in [str(self.service), *[f"server/{server}"] * bool(server)]:
-            self.counts[name].add(time.perf_counter() - self.began, error, timed_out)
+            self.counts[name].add(anyio.current_time() - self.began, error, timed_out)
 
 
 class _Clock:

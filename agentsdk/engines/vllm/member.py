@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -52,7 +51,7 @@ class Member(Server):
 
     @property
     def can_restart(self) -> bool:
-        recent = [t for t in self.restarts if time.monotonic() - t < _RESTART_WINDOW_SECONDS]
+        recent = [t for t in self.restarts if anyio.current_time() - t < _RESTART_WINDOW_SECONDS]
         return self.process is not None and len(recent) < _RESTARTS
 
     @contextmanager
@@ -87,5 +86,5 @@ class Member(Server):
             self.asleep = False
 
     def suspect(self) -> None:
-        self.failures.append(time.monotonic())
+        self.failures.append(anyio.current_time())
         self.check_now.set()

@@ -1,10 +1,11 @@
 """Chooses a server for each request, and closes to requests while the weights change."""
 
 import asyncio
-import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+
+import anyio
 
 from agentsdk.common.log import logger
 from agentsdk.engines.vllm.member import Member
@@ -43,7 +44,7 @@ class Pool:
 
     def clock(self) -> float:
         """Seconds on a clock that stands still while the pool is closed."""
-        return (time.monotonic() if self.is_open else self._closed_at) - self._seconds_closed
+        return (anyio.current_time() if self.is_open else self._closed_at) - self._seconds_closed
 
     def problems(self) -> str:
         return " ".join(f"{m.url}: {m.problem}" for m in self.members if not m.up)
@@ -75,7 +76,7 @@ class Pool:
             await asyncio.sleep(_POLL_SECONDS)
             await self.lock.acquire()
         self.open.clear()
-        self.closings, self._closed_at = self.closings + 1, time.monotonic()
+        self.closings, self._closed_at = self.closings + 1, anyio.current_time()
         try:
             if self.fatal:
                 raise RunError(self.fatal)
@@ -84,7 +85,7 @@ class Pool:
             self.fatal = self.fatal or f"vLLM was left in an unknown state. {error}"
             raise
         finally:
-            self._seconds_closed += time.monotonic() - self._closed_at
+            self._seconds_closed += anyio.current_time() - self._closed_at
             self.open.set()
             self.lock.release()
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import shutil
-import time
 import uuid
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+import anyio
 
 from agentsdk.common.log import logger
 from agentsdk.common.threads import in_thread
@@ -128,7 +129,7 @@ class Updates:
             return False  # the other label is that of our own update
 
     async def _still_held(self, member: Member) -> bool:
-        began = time.monotonic()
+        began = anyio.current_time()
         if held := await self._has_current_labels(member):
             member.confirmed = max(member.confirmed, began)
         return held

@@ -5,10 +5,11 @@ neither answers it nor makes other tokens has stalled, and its speed shows which
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
+
+import anyio
 
 from agentsdk.common.log import logger
 from agentsdk.common.threads import in_thread
@@ -43,7 +44,7 @@ class Watch:
         self._tasks: list[asyncio.Task[None]] = []
 
     async def start(self) -> None:
-        pool, deadline = self._pool, time.monotonic() + self._start_seconds
+        pool, deadline = self._pool, anyio.current_time() + self._start_seconds
         for member in pool.members:
             if member.process and (problem := await self._wait_for_start(member, deadline)):
                 raise RunError(problem)
@@ -81,12 +82,12 @@ class Watch:
 
     async def _examine(self, member: Member) -> None:
         await member.ping()
-        if not await self._updates.holds(member, time.monotonic()):
+        if not await self._updates.holds(member, anyio.current_time()):
             raise EngineError("it has restarted, and lost its weights.")
-        forgotten = time.monotonic() - self._pool.stall_seconds
+        forgotten = anyio.current_time() - self._pool.stall_seconds
         failures = member.failures = [moment for moment in member.failures if moment > forgotten]
         now = self._pool.clock()
-        lasting = failures and time.monotonic() - failures[0] > self._interval
+        lasting = failures and anyio.current_time() - failures[0] > self._interval
         if lasting and len(failures) >= _FAILURES_IN_A_ROW and len(self._pool.up) > 1:
             self._barred_until[member] = now + self._pool.stall_seconds
             raise EngineError(f"its last {len(failures)} calls failed.")
@@ -95,10 +96,10 @@ class Watch:
             await retrying(self._probe, member, retries=3)
 
     async def _probe(self, member: Member) -> None:
-        pool, earlier, began = self._pool, list(member.flights), time.monotonic()
+        pool, earlier, began = self._pool, list(member.flights), anyio.current_time()
         await pool.open.wait()
         await member.complete(member.card.id, _PROBE, Sampling(max_tokens=1), seed=0)
-        step_seconds, now = time.monotonic() - began, pool.clock()
+        step_seconds, now = anyio.current_time() - began, pool.clock()
         for flight in earlier:
             flight.steps += (now - (flight.overtaken or now)) / step_seconds
             flight.overtaken = now
@@ -164,9 +165,9 @@ class Watch:
         try:
             async with self._pool.lock:  # not while the trainer has the devices
                 member.restarting, member.asleep, member.paused = True, False, False
-                member.restarts.append(time.monotonic())
+                member.restarts.append(anyio.current_time())
                 await in_thread(member.process.restart)
-            deadline = time.monotonic() + self._start_seconds
+            deadline = anyio.current_time() + self._start_seconds
             if problem := await self._wait_for_start(member, deadline):
                 member.problem = problem
             else:
@@ -181,7 +182,7 @@ class Watch:
         while not await self._pool.alive(member):
             if not member.process.running():
                 return f"vLLM exited while it started. {member.process.log_tail()}"
-            if time.monotonic() > deadline:
+            if anyio.current_time() > deadline:
                 return f"vLLM is past engine.start_timeout. {member.process.log_tail()}"
             await asyncio.sleep(0.3)
         return None

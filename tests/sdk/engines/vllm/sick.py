@@ -46,7 +46,7 @@ class SickServer(FakeVllm):
             await response.prepare(http)
             while http.transport and not http.transport.is_closing():
                 await response.write(b" ")
-                await asyncio.sleep(0.05)
+                await asyncio.sleep(2)
             return response
         if illness == "die" and (not self._reviving or self._reviving.done()):
             self._reviving = asyncio.create_task(self.restart())

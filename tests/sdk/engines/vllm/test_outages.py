@@ -20,7 +20,7 @@ from agentsdk_trainers.algorithms.advantages import assign_advantages
 from tests.sdk.engines.vllm.fake import engine_for, next_token, serving, shifted
 from tests.sdk.engines.vllm.sick import ILLNESSES, SickServer, at_random
 
-pytestmark = [pytest.mark.anyio, pytest.mark.slow]
+pytestmark = [pytest.mark.anyio, pytest.mark.slow, pytest.mark.usefixtures("simulated_time")]
 GROUPS, N, VERSION = 250, 8, 5
 
 
@@ -72,12 +72,10 @@ async def test_two_thousand_rollouts_learn_nothing_from_outages(configure):
         Team.library = library.url
         config = configure(
             servers,
-            {"stall_timeout": 2},
             algorithm={"name": "dr_grpo"},
             sampling={"max_tokens": 3},
-            rollout={"n": N, "concurrency": 96, "failure_reward": -1},
-            tools={"timeout": 4},
-            policies={"judge": {"api": {"base_url": f"{judge.url}/v1", "timeout": 4}}},
+            rollout={"n": N, "concurrency": 256, "failure_reward": -1},
+            policies={"judge": {"api": {"base_url": f"{judge.url}/v1", "timeout": 60}}},
         )
         engine = engine_for(config)
         runner = Runner(config, {"default": engine}, agent=Team, started=datetime.now())
