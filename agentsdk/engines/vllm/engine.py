@@ -3,7 +3,6 @@
 import math
 import os
 import resource
-import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
@@ -155,7 +154,7 @@ class VllmEngine(Engine):
     async def _complete(self, request: Request, member: Member) -> Generation:
         sampling = _fitted(request, member)
         model, version = self._served_as(request.policy, member)
-        identity, sent = member.identity, time.monotonic()
+        identity, sent = member.identity, anyio.current_time()
         with member.flying(Flight(self._pool.clock(), sampling.max_tokens)):
             reply = await member.complete(model, request.token_ids, sampling, request.seed, version)
             # A server that restarted answers as before, but from the weights that it started with.
