@@ -224,6 +224,9 @@ class Sample:
     routing: Routing | None = field(default=None, compare=False, repr=False)
     """In a mixture of experts, those that the engine used, from the first token on for as far as
     it told. The trainer replays them. They are not stored in the run folder."""
+    reply_order: list[int] = field(default_factory=list, compare=False)
+    """For each of `replies`, its place from 1 among all that the rollout asked for. The chats of
+    `score_group` count on their own. Empty where the replies were not asked for through a chat."""
 
     @property
     def temperatures(self) -> list[float]:

@@ -169,6 +169,8 @@ class Chat(Transcript):
                 self.last_reply = await self._sample(self._policy, sampling, prefill)
         finally:
             self._replying = False
+        if self.last_reply.finish_reason != "context":
+            self._samples[-1].reply_order.append(self._asked_at)
         if self.last_reply.finish_reason == "length":
             self._samples[-1].truncated = True
         return self.last_reply

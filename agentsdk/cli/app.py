@@ -206,10 +206,15 @@ def doctor(
 
 @app.command()
 def view(
-    run: Annotated[Path, typer.Argument(help="The run folder, which the config's `out` names.")],
+    run: Annotated[
+        list[Path],
+        typer.Argument(
+            help="The run folder, which the config's `out` names. Several are compared."
+        ),
+    ],
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8765,
 ) -> None:
-    """Serve a page that shows a run, live, on this machine alone."""
+    """Serve a page that shows one or more runs, live, on this machine alone."""
     from agentsdk.commands import rollouts
 
     rollouts.view(run, port)

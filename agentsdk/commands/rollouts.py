@@ -83,11 +83,11 @@ def evaluate(
     return _run(config, "eval", agent, on_progress, step, overrides)
 
 
-def view(run_folder: str | PathLike[str], port: int = 0) -> None:
+def view(run_folder: str | PathLike[str] | Sequence[str | PathLike[str]], port: int = 0) -> None:
     """Serve the viewer on loopback until interrupted.
 
     Args:
-        run_folder: The folder that the config's `out` names.
+        run_folder: The folder that the config's `out` names, or a list of such folders to compare.
         port: The port to listen on. 0 takes any free one.
 
     Example:
@@ -95,7 +95,7 @@ def view(run_folder: str | PathLike[str], port: int = 0) -> None:
     """
     from agentsdk.viewer import serve
 
-    serve(Path(run_folder), port)
+    serve(run_folder, port)
 
 
 def _run(

@@ -65,6 +65,7 @@ SAMPLE = pa.struct(
         "replies": pa.list_(pa.int32()),
         "truncated": pa.bool_(),
         "inherited_replies": _INT,
+        "reply_order": pa.list_(pa.int32()),
     }
 )
 SCHEMA = pa.schema(

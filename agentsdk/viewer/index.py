@@ -1,5 +1,6 @@
 """Finds rollouts in one step's file without reading their tokens."""
 
+import functools
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,15 +11,17 @@ from typing import Any
 
 import pyarrow as pa
 
-from agentsdk.records import Message, Rollout, total_reward
+from agentsdk.records import GROUP_SCOPE, Message, Rollout, total_reward
 from agentsdk.store.parquet import open_file, to_rollouts
 from agentsdk.viewer.queries import Search
+from agentsdk.viewer.whitening import Whitening, whitening
 
 _SAMPLE = "samples.list.element."
 _SMALL_COLUMNS = [
-    *("rollout_id", "group_id", "row", "status", "rewards", "data_source"),
+    *("rollout_id", "group_id", "row", "status", "rewards", "data_source", "eval_set"),
     *(_SAMPLE + "role", _SAMPLE + "rewards"),
 ]
+_TEXT_COLUMNS = ["error", "output", "notes", "tool_errors", _SAMPLE + "messages"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,7 @@ class Entry:
     rollout_id: str
     row: int
     data_source: str | None
+    eval_set: str | None
     status: str
     reward: float | None
     samples: list[tuple[str, float | None]]
@@ -42,8 +46,10 @@ class Entry:
 
 
 class StepIndex:
+    """A column that a file of format 1 lacks is left out of the rows that are read."""
+
     def __init__(self, path: Path, weights: Mapping[str, float]) -> None:
-        self._path = path
+        self._path, self._weights = path, weights
         with open_file(path) as file:
             rows = file.read(_SMALL_COLUMNS).to_pylist()
             sizes = [file.metadata.row_group(i).num_rows for i in range(file.num_row_groups)]
@@ -52,6 +58,7 @@ class StepIndex:
         for place, row in enumerate(rows):
             self.groups.setdefault(row["group_id"], []).append(_entry(place, row, weights))
         self.roles = sorted({sample["role"] for row in rows for sample in row["samples"]})
+        self.sets = sorted({row["eval_set"] for row in rows if row.get("eval_set")})
 
     def matches(self, search: Search) -> Iterator[tuple[int, str, set[str]]]:
         """Number, id and matching rollouts of each group that has any."""
@@ -61,7 +68,7 @@ class StepIndex:
                 continue
             found = [entry for entry in entries if _passes(entry, search)]
             if found and search.text:
-                texts = texts or self._read(["error", _SAMPLE + "messages"])
+                texts = texts or self._read(_TEXT_COLUMNS)
                 found = [entry for entry in found if _mentions(entry, texts[entry.place], search)]
             if found:
                 yield number, group_id, {entry.rollout_id for entry in found}
@@ -72,11 +79,23 @@ class StepIndex:
     def prompts(self, group_ids: Sequence[str]) -> list[str]:
         """The user's words that each group starts from."""
         firsts = [max(self.groups[id_], key=lambda entry: bool(entry.samples)) for id_ in group_ids]
-        parts = self._take(firsts, [_SAMPLE + "messages"])
+        parts = self._take(
+            firsts, [_SAMPLE + name for name in ("messages", "chat_id", "reply_order")]
+        )
         rows = (row["samples"] for part in parts for row in part.to_pylist())
         places = sorted(entry.place for entry in firsts)
         samples = dict(zip(places, rows, strict=True))
         return [_prompt(samples[entry.place]) for entry in firsts]
+
+    @functools.cached_property
+    def whitening(self) -> dict[str, Whitening | None]:
+        """By policy, since each has a batch of its own."""
+        rows = self._read([_SAMPLE + name for name in ("policy", "baselines", "advantage")])
+        samples = [sample for row in rows for sample in row["samples"]]
+        return {
+            policy: whitening((it for it in samples if it["policy"] == policy), self._weights)
+            for policy in {sample["policy"] for sample in samples}
+        }
 
     def _read(self, columns: list[str]) -> list[dict[str, Any]]:
         with open_file(self._path) as file:
@@ -97,14 +116,15 @@ class StepIndex:
 def _entry(place: int, row: dict[str, Any], weights: Mapping[str, float]) -> Entry:
     samples = [(it["role"], total_reward(dict(it["rewards"]), weights)) for it in row["samples"]]
     reward = total_reward(dict(row["rewards"]), weights)
-    return Entry(
-        place, row["rollout_id"], row["row"], row["data_source"], row["status"], reward, samples
-    )
+    origin = (row["row"], row["data_source"], row.get("eval_set"))
+    return Entry(place, row["rollout_id"], *origin, row["status"], reward, samples)
 
 
 def _passes(entry: Entry, search: Search) -> bool:
     return (
         search.status in (None, entry.status)
+        and search.set in (None, entry.eval_set)
+        and search.row in (None, entry.row)
         and (search.role is None or any(role == search.role for role, _ in entry.samples))
         and search.allows(entry.reward_of(search.role))
     )
@@ -113,8 +133,10 @@ def _passes(entry: Entry, search: Search) -> bool:
 def _mentions(entry: Entry, row: dict[str, Any], search: Search) -> bool:
     wanted = (search.text or "").lower()
     escaped = json.dumps(wanted, ensure_ascii=False)[1:-1]
+    tool_errors = dict(row.get("tool_errors", ()))
+    own = [row["error"], row.get("output"), json.loads(row.get("notes", "{}")), tool_errors]
     # The JSON is searched first, which is quick, and then parsed so that its keys do not match.
-    return wanted in (row["error"] or "").lower() or any(
+    return any(wanted in text.lower() for text in _texts(own)) or any(
         wanted in text.lower()
         for (role, _), sample in zip(entry.samples, row["samples"], strict=True)
         if search.role in (None, role) and escaped in sample["messages"].lower()
@@ -132,7 +154,10 @@ def _texts(value: Any) -> Iterator[str]:
         yield str(value)
 
 
-def _prompt(samples: list[dict[str, str]]) -> str:
-    messages: list[Message] = json.loads(samples[0]["messages"]) if samples else []
+def _prompt(samples: list[dict[str, Any]]) -> str:
+    """That of the chat that was asked first."""
+    own = [sample for sample in samples if not sample["chat_id"].startswith(GROUP_SCOPE)]
+    first = min(own, key=lambda sample: sample.get("reply_order", []), default=None)
+    messages: list[Message] = json.loads(first["messages"]) if first else []
     contents = (message.get("content") for message in messages if message.get("role") == "user")
     return " ".join(_texts(next(contents, None)))[:300]

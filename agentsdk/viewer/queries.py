@@ -5,11 +5,18 @@ from pydantic import BaseModel, Field
 from agentsdk.records import Status
 
 
-class Search(BaseModel):
+class RunQuery(BaseModel):
+    run: str | None = None
+    """The name of one of the runs. By default, the first."""
+
+
+class Search(RunQuery):
     """With `role`, the reward bounds and the text apply to that role's chats."""
 
     evaluation: bool = False
     step: int | None = None
+    set: str | None = None
+    row: int | None = None
     role: str | None = None
     status: Status | None = None
     min: float | None = None
@@ -17,6 +24,7 @@ class Search(BaseModel):
     text: str | None = None
     from_step: int | None = None
     from_group: int = Field(0, ge=0)
+    limit: int = Field(25, ge=1, le=500)
 
     def allows(self, reward: float | None) -> bool:
         if reward is None:
@@ -24,12 +32,15 @@ class Search(BaseModel):
         return (self.min is None or reward >= self.min) and (self.max is None or reward <= self.max)
 
 
-class GroupQuery(BaseModel):
+class GroupQuery(RunQuery):
     evaluation: bool = False
     step: int
     group: str
 
 
-class SampleQuery(GroupQuery):
+class RolloutQuery(GroupQuery):
     rollout: str
+
+
+class SampleQuery(RolloutQuery):
     sample: int = Field(ge=0)

@@ -3,45 +3,54 @@
 import functools
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, fields
+from contextlib import suppress
+from dataclasses import asdict, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from agentsdk.config.algorithm import SUPERVISED_LOSS
 from agentsdk.errors import RunError
 from agentsdk.records import Rollout, Sample, total_reward
 from agentsdk.store.files import Damaged
 from agentsdk.store.metrics import METRICS, read_metrics
-from agentsdk.store.record import RECORD, read_record
+from agentsdk.store.record import RECORD, read_record, settings_at
 from agentsdk.store.rollouts import rollout_folder, step_files
 from agentsdk.viewer.index import Entry, StepIndex
-from agentsdk.viewer.queries import GroupQuery, SampleQuery, Search
+from agentsdk.viewer.queries import GroupQuery, RolloutQuery, SampleQuery, Search
+from agentsdk.viewer.timeline import timeline
 from agentsdk.viewer.tokens import spell
 
 Json = dict[str, Any]
 
-PAGE_GROUPS = 25
 SEARCH_SECONDS = 0.5
 """A search of many steps answers after this long with what it has, and where to go on."""
 
-_LONG_FIELDS = ("token_ids", "loss_mask", "logprobs", "versions", "turns", "messages", "columns")
+_LONG_FIELDS = ("token_ids", "loss_mask", "logprobs", "versions", "messages", "columns")
 
 
 class RunView:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder.resolve()
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self._name = folder.resolve(), name
         self._record()
 
     def overview(self) -> Json:
         record, metrics = self._record(), self._folder / METRICS
-        training = record["kind"] == "train"
+        training, prints = record["kind"] == "train", record["fingerprints"]
+        supervised = record["resolved"]["algorithm.loss"] == SUPERVISED_LOSS
+        steps = self._written(evaluation=False)
+        evaluations = self._written(evaluation=True) if training else {}
         return {
-            "name": self._folder.name,
-            **{key: record[key] for key in ("kind", "started", "config", "resolved")},
-            "steps": list(self._files(evaluation=False)),
-            "evaluations": list(self._files(evaluation=True)) if training else [],
+            "name": self._name,
+            "command": "sft" if supervised else record["kind"],
+            **{key: record[key] for key in ("kind", "started", "config", "resolved", "history")},
+            "steps": list(steps),
+            "evaluations": list(evaluations),
+            # A resumed run writes some steps anew, and the page must then let go of the old ones.
+            "written": {"steps": steps, "evaluations": evaluations},
+            "evaluated_data": prints.get("data.eval", prints.get("data.train")),
             "metrics_changed": metrics.stat().st_mtime if metrics.exists() else None,
         }
 
@@ -51,36 +60,53 @@ class RunView:
 
     def groups(self, search: Search) -> Json:
         """A page of the groups that match. `next` is what to add to the search for the next one."""
-        groups: list[Json] = []
-        roles: set[str] = set()
+        page: Json = {"groups": [], "roles": [], "sets": [], "problems": [], "next": None}
         deadline = time.monotonic() + SEARCH_SECONDS
         for visited, (step, path) in enumerate(self._searched(search)):
-            if visited and (len(groups) == PAGE_GROUPS or time.monotonic() > deadline):
-                return _page(groups, roles, {"from_step": step, "from_group": 0})
-            index = self._index(path)
-            roles.update(index.roles)
-            room = PAGE_GROUPS - len(groups)
-            found = list(islice(index.matches(search), room + 1))
-            groups += _summaries(index, step, found[:room], search.role)
-            if len(found) > room:
-                return _page(groups, roles, {"from_step": step, "from_group": found[room][0]})
+            if visited and (len(page["groups"]) == search.limit or time.monotonic() > deadline):
+                return page | {"next": {"from_step": step, "from_group": 0}}
+            try:
+                self._fill(page, self._index(step, path), step, search)
+            except Damaged as problem:
+                page["problems"].append(str(problem))
+            if page["next"]:
+                break
             search = search.model_copy(update={"from_group": 0})
-        return _page(groups, roles, None)
+        return page
 
     def group(self, query: GroupQuery) -> list[Json]:
         """Its rollouts, without their tokens and messages."""
         index, entries = self._find(query)
-        weights = self._weights()
+        weights = self._weights(query.step)
         return [_outline(rollout, weights) for rollout in index.rollouts(entries)]
 
+    def rollout(self, query: RolloutQuery) -> Json:
+        """What its outline lacks, but for the tokens."""
+        index, rollout = self._find_rollout(query)
+        by_component = any(sample.baselines.keys() - {"total"} for sample in rollout.samples)
+        return {
+            "timeline": timeline(rollout),
+            "messages": [sample.messages for sample in rollout.samples],
+            "fields": rollout.fields,
+            "whitening": index.whitening if by_component else {},
+        }
+
     def sample(self, query: SampleQuery) -> Json:
-        index, entries = self._find(query)
-        found = index.rollouts([entry for entry in entries if entry.rollout_id == query.rollout])
-        if not found or query.sample >= len(found[0].samples):
+        _, rollout = self._find_rollout(query)
+        if query.sample >= len(rollout.samples):
             raise RunError(f"There is no sample {query.sample} of rollout {query.rollout!r}.")
-        sample = found[0].samples[query.sample]
+        sample = rollout.samples[query.sample]
         content = {name: getattr(sample, name) for name in _LONG_FIELDS}
         return content | {"turns": list(map(asdict, sample.turns)), "pieces": self._spell(sample)}
+
+    def _fill(self, page: Json, index: StepIndex, step: int, search: Search) -> None:
+        room = search.limit - len(page["groups"])
+        found = list(islice(index.matches(search), room + 1))
+        page["groups"] += list(_summaries(index, step, found[:room], search.role))
+        page["roles"] = sorted({*page["roles"], *index.roles})
+        page["sets"] = sorted({*page["sets"], *index.sets})
+        if len(found) > room:
+            page["next"] = {"from_step": step, "from_group": found[room][0]}
 
     def _searched(self, search: Search) -> Iterator[tuple[int, Path]]:
         """Training is shown newest first, and the chunks of other runs in the order of the data."""
@@ -93,9 +119,21 @@ class RunView:
 
     def _find(self, query: GroupQuery) -> tuple[StepIndex, list[Entry]]:
         path = self._files(query.evaluation).get(query.step)
-        if path is None or query.group not in (index := self._index(path)).groups:
+        if path is None:
+            raise RunError(
+                f"Step {query.step} is not stored. A run that resumes drops the steps after its "
+                "checkpoint, and runs them again."
+            )
+        if query.group not in (index := self._index(query.step, path)).groups:
             raise RunError(f"There is no group {query.group!r} in step {query.step}.")
         return index, index.groups[query.group]
+
+    def _find_rollout(self, query: RolloutQuery) -> tuple[StepIndex, Rollout]:
+        index, entries = self._find(query)
+        found = index.rollouts([entry for entry in entries if entry.rollout_id == query.rollout])
+        if not found:
+            raise RunError(f"There is no rollout {query.rollout!r} in group {query.group!r}.")
+        return index, found[0]
 
     def _spell(self, sample: Sample) -> list[str] | None:
         files = {path.stem: path for path in self._folder.glob("tokenizers/*.json")}
@@ -103,14 +141,23 @@ class RunView:
             return None
         return spell(sample.token_ids, _tokenizer(self._inside(path), path.stat().st_mtime_ns))
 
-    def _index(self, path: Path) -> StepIndex:
-        return _index(self._inside(path), path.stat().st_mtime_ns, tuple(self._weights().items()))
+    def _index(self, step: int, path: Path) -> StepIndex:
+        weights = tuple(self._weights(step).items())
+        return _index(self._inside(path), path.stat().st_mtime_ns, weights)
+
+    def _written(self, evaluation: bool) -> dict[int, float]:
+        """When each step was stored."""
+        times = {}
+        for step, path in self._files(evaluation).items():
+            with suppress(FileNotFoundError):  # a run that resumes has just dropped it
+                times[step] = path.stat().st_mtime
+        return times
 
     def _files(self, evaluation: bool) -> dict[int, Path]:
         return step_files(rollout_folder(self._folder, self._record()["kind"], evaluation))
 
-    def _weights(self) -> dict[str, float]:
-        return dict(self._record()["resolved"]["algorithm.reward_weights"])
+    def _weights(self, step: int) -> dict[str, float]:
+        return dict(settings_at(self._record(), step)["algorithm.reward_weights"])
 
     def _record(self) -> Json:
         self._inside(self._folder / RECORD)
@@ -135,10 +182,6 @@ def _tokenizer(path: Path, changed: int) -> Tokenizer:
         raise Damaged(f"{path} cannot be read: {error}") from error
 
 
-def _page(groups: list[Json], roles: set[str], rest: Json | None) -> Json:
-    return {"groups": groups, "roles": sorted(roles), "next": rest}
-
-
 def _summaries(
     index: StepIndex, step: int, found: list[tuple[int, str, set[str]]], role: str | None
 ) -> Iterator[Json]:
@@ -154,25 +197,26 @@ def _summaries(
             }
             for entry in entries
         ]
-        origin = {"step": step, "row": entries[0].row, "data_source": entries[0].data_source}
-        yield {**origin, "group_id": group_id, "prompt": prompt, "rollouts": rollouts}
+        origin = {name: getattr(entries[0], name) for name in ("row", "data_source", "eval_set")}
+        yield {**origin, "step": step, "group_id": group_id, "prompt": prompt, "rollouts": rollouts}
 
 
 def _outline(rollout: Rollout, weights: dict[str, float]) -> Json:
     samples = [
         {
-            **_short_fields(sample, weights),
-            "baselines": {name: asdict(baseline) for name, baseline in sample.baselines.items()},
+            **_short_fields(sample, (*_LONG_FIELDS, "tools", "routing"), weights),
             "tokens": len(sample.token_ids),
             "trained_tokens": sum(sample.loss_mask),
         }
         for sample in rollout.samples
     ]
-    return {**_short_fields(rollout, weights), "samples": samples}
+    return {**_short_fields(rollout, ("samples", "fields"), weights), "samples": samples}
 
 
-def _short_fields(record: Rollout | Sample, weights: dict[str, float]) -> Json:
-    unshown = (*_LONG_FIELDS, "fields", "tools")
-    names = [field.name for field in fields(record) if field.name not in unshown]
-    values = {name: getattr(record, name) for name in names}
-    return {**values, "reward": total_reward(record.rewards, weights)}
+def _short_fields(
+    record: Rollout | Sample, unshown: tuple[str, ...], weights: dict[str, float]
+) -> Json:
+    blanks: Json = dict.fromkeys(unshown)
+    values = asdict(replace(record, **blanks))
+    shown = {name: value for name, value in values.items() if name not in blanks}
+    return shown | {"reward": total_reward(record.rewards, weights)}

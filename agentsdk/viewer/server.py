@@ -1,19 +1,22 @@
-"""The viewer's HTTP side: the page's own files, and JSON drawn from one run folder."""
+"""The viewer's HTTP side: the page's own files, and JSON drawn from the run folders."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import anyio
 from aiohttp import web
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
 from agentsdk.common.threads import in_thread, run_sync
-from agentsdk.errors import AgentSDKError, ConfigError
+from agentsdk.errors import AgentSDKError, ConfigError, RunError
 from agentsdk.store.files import strict_json
-from agentsdk.viewer.queries import GroupQuery, SampleQuery, Search
+from agentsdk.viewer.queries import GroupQuery, RolloutQuery, RunQuery, SampleQuery, Search
 from agentsdk.viewer.run import RunView
 
+Query = TypeVar("Query", bound=RunQuery)
+Folder = str | PathLike[str]
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _PAGE = Path(__file__).parent / "page"
@@ -36,13 +39,29 @@ _HEADERS = {
 }
 
 
-def serve(run_folder: str | Path, port: int = 0) -> None:
+def serve(run_folders: Folder | Sequence[Folder], port: int = 0) -> None:
     """Serve the page on loopback until interrupted. Port 0 is any free one."""
-    run_sync(_serve, Path(run_folder), port)
+    folders = [run_folders] if isinstance(run_folders, str | PathLike) else run_folders
+    if not folders:
+        raise ConfigError("Name at least one run folder to view.")
+    run_sync(_serve, list(map(Path, folders)), port)
 
 
-async def _serve(run_folder: Path, port: int) -> None:
-    runner = web.AppRunner(_make_app(run_folder), access_log=None, shutdown_timeout=1)
+def name_runs(folders: Sequence[Path]) -> dict[str, Path]:
+    """Each folder once, under as short an end of its path as tells it from the others."""
+    paths = list(dict.fromkeys(folder.resolve() for folder in folders))
+
+    def name(path: Path) -> str:
+        ends = (path.parts[-length:] for length in range(1, len(path.parts) + 1))
+        others = [other.parts for other in paths if other != path]
+        return str(Path(*next(e for e in ends if all(o[-len(e) :] != e for o in others))))
+
+    return {name(path): path for path in paths}
+
+
+async def _serve(folders: list[Path], port: int) -> None:
+    runs = {name: RunView(folder, name) for name, folder in name_runs(folders).items()}
+    runner = web.AppRunner(_make_app(runs), access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         await web.TCPSite(runner, "127.0.0.1", port).start()
@@ -51,24 +70,35 @@ async def _serve(run_folder: Path, port: int) -> None:
             f"Cannot listen on port {port}: {error}. Choose another, or 0 for any free one."
         ) from error
     else:
-        print(f"{run_folder} is at http://127.0.0.1:{runner.addresses[0][1]}/", flush=True)
+        subject = f"{folders[0]} is" if len(runs) == 1 else f"The {len(runs)} runs are"
+        print(f"{subject} at http://127.0.0.1:{runner.addresses[0][1]}/", flush=True)
         await anyio.sleep_forever()
     finally:
         with anyio.CancelScope(shield=True):
             await runner.cleanup()
 
 
-def _make_app(run_folder: Path) -> web.Application:
-    run = RunView(run_folder)
+def _make_app(runs: dict[str, RunView]) -> web.Application:
+    def run(query: RunQuery) -> RunView:
+        if query.run is not None and query.run not in runs:
+            raise RunError(f"This viewer shows {', '.join(runs)}, and not {query.run!r}.")
+        return runs[query.run or next(iter(runs))]
+
+    routes = {
+        "runs": _api(RunQuery, lambda query: list(runs)),
+        "run": _api(RunQuery, lambda query: run(query).overview()),
+        "metrics": _api(RunQuery, lambda query: run(query).metrics()),
+        "groups": _api(Search, lambda query: run(query).groups(query)),
+        "group": _api(GroupQuery, lambda query: run(query).group(query)),
+        "rollout": _api(RolloutQuery, lambda query: run(query).rollout(query)),
+        "sample": _api(SampleQuery, lambda query: run(query).sample(query)),
+    }
     app = web.Application(middlewares=[_guard])
     app.router.add_get("/", _file(_PAGE / "index.html"))
     for path in _PAGE.iterdir():
         app.router.add_get(f"/{path.name}", _file(path))
-    app.router.add_get("/api/run", _api(run.overview))
-    app.router.add_get("/api/metrics", _api(run.metrics))
-    app.router.add_get("/api/groups", _api(run.groups, Search))
-    app.router.add_get("/api/group", _api(run.group, GroupQuery))
-    app.router.add_get("/api/sample", _api(run.sample, SampleQuery))
+    for name, handler in routes.items():
+        app.router.add_get(f"/api/{name}", handler)
     return app
 
 
@@ -89,14 +119,14 @@ def _file(path: Path) -> Handler:
     return handle
 
 
-def _api(answer: Callable[..., Any], *query: type[BaseModel]) -> Handler:
+def _api(model: type[Query], answer: Callable[[Query], object]) -> Handler:
     def respond(parameters: dict[str, str]) -> tuple[int, str]:
         try:
-            return 200, strict_json(answer(*(model(**parameters) for model in query)))
+            return 200, strict_json(answer(model.model_validate(parameters)))
         except ValidationError as error:
             problems = "; ".join(f"{each['loc'][0]}: {each['msg']}" for each in error.errors())
             return 400, strict_json({"error": problems})
-        except AgentSDKError as error:
+        except (AgentSDKError, FileNotFoundError) as error:  # a resume deletes files
             return 404, strict_json({"error": str(error)})
 
     async def handle(request: web.Request) -> web.Response:

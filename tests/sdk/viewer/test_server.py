@@ -23,7 +23,7 @@ def fetch(url, path, **headers):
 
 
 def pages(folder, **search):
-    view, rest = RunView(folder), {}
+    view, rest = RunView(folder, "run"), {}
     while rest is not None:
         page = view.groups(Search(**search, **rest))
         rest = page["next"]
@@ -74,7 +74,9 @@ def test_groups_that_interleave_and_cross_row_groups_stay_whole(tmp_path, monkey
         run.write_rollouts(2, plain_group(2, 2))
     (page,) = pages(tmp_path)
     assert [group["prompt"] for group in page] == ["Question 0?", "Question 1?", "Question 2?"]
-    content = RunView(tmp_path).sample(SampleQuery(step=1, group="0-0", rollout="0-0-1", sample=0))
+    content = RunView(tmp_path, "run").sample(
+        SampleQuery(step=1, group="0-0", rollout="0-0-1", sample=0)
+    )
     assert content["messages"][1]["content"] == "Answer 0.1" and content["pieces"] is None
 
 
@@ -105,7 +107,7 @@ def test_a_link_out_of_the_run_folder_is_not_followed(run_folder, tmp_path):
     for name in ("metrics.jsonl", "rollouts/step-000003.parquet"):
         (copy / name).unlink()
         (copy / name).symlink_to(run_folder / name)
-    for ask in (RunView(copy).metrics, lambda: matching(copy)):
+    for ask in (RunView(copy, "run").metrics, lambda: matching(copy)):
         with pytest.raises(RunError, match="outside the run folder"):
             ask()
 
@@ -126,7 +128,7 @@ def test_replies_are_strict_json_and_bad_queries_are_explained(url):
 
     _, sample = ask("sample", step=3, group="team", rollout="b", sample=0)
     assert sample["logprobs"][:3] == [-0.693147, None, -5.0]
-    assert ask("group", step=9, group="x") == (404, {"error": "There is no group 'x' in step 9."})
+    assert ask("group", step=1, group="x") == (404, {"error": "There is no group 'x' in step 1."})
     status, body = ask("groups", step="last")
     assert status == 400 and body["error"].startswith("step:")
 
