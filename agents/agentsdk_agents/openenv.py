@@ -1,9 +1,10 @@
 """An agent that plays an OpenEnv environment, over that server's WebSocket protocol."""
 
+import asyncio
 import json
 import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,13 +69,13 @@ class OpenEnvAgent(Agent):
     ) -> None:
         # The rollouts of a group are compared with each other, so they get the same episode.
         reset = {"seed": self.group_rng.randrange(2**31)} | (reset or {})
-        async with self._episode(reset) as (socket, step):
+        async with self._episode(reset) as (connection, step):
             chat = self.chat("player", self._opening(raw_prompt or [], self._shown(step)))
             for _ in range(self.options.max_turns):
                 reply = await chat.reply(sampling_params)
                 if reply.finish_reason == "context":
                     break
-                step = await self._act(socket, reply.text)
+                step = await self._act(connection, reply.text)
                 self.log(bad_action="error" in step)
                 chat.reward_turn(float(step.get("reward") or 0))  # most steps of a game give none
                 if step.get("done"):
@@ -82,25 +83,20 @@ class OpenEnvAgent(Agent):
                 chat.add("user", self._shown(step))
 
     @asynccontextmanager
-    async def _episode(
-        self, reset: Json
-    ) -> AsyncIterator[tuple[aiohttp.ClientWebSocketResponse, Json]]:
+    async def _episode(self, reset: Json) -> AsyncIterator[tuple["_Connection", Json]]:
         """A connection is one environment. A server that has no free one closes it at once."""
         deadline = time.monotonic() + self.options.queue_timeout
         while True:
-            async with AsyncExitStack() as stack:
-                async with _service(self.options):
-                    connecting = self.shared.http.ws_connect(f"{self.options.url.rstrip('/')}/ws")
-                    socket = await stack.enter_async_context(connecting)
-                kind, data = await self._exchange(socket, "reset", reset)
+            async with _connect(self.shared.http, self.options) as connection:
+                kind, data = await connection.exchange("reset", reset)
                 if kind == "observation":
-                    yield socket, data
+                    yield connection, data
                     return
             if data.get("code") != "CAPACITY_REACHED" or time.monotonic() > deadline:
                 raise EngineError(f"The OpenEnv server cannot start an episode: {data['message']}")
             await anyio.sleep(_POLL_SECONDS)
 
-    async def _act(self, socket: aiohttp.ClientWebSocketResponse, text: str) -> Json:
+    async def _act(self, connection: "_Connection", text: str) -> Json:
         """An action that cannot be read, or that the environment refuses, costs a turn."""
         field = self.shared.text_field
         try:
@@ -109,24 +105,13 @@ class OpenEnvAgent(Agent):
             )
         except (ValueError, RecursionError):
             return {"error": "Reply with one JSON object."}
-        kind, data = await self._exchange(socket, "step", action)
+        kind, data = await connection.exchange("step", action)
         if kind == "observation":
             return data
         if data.get("code") not in _BAD_ACTION:
             raise EngineError(f"The OpenEnv server failed: {data['message']}")
         problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in data.get("errors", ())]
         return {"error": "; ".join(problems) or data["message"]}
-
-    async def _exchange(
-        self, socket: aiohttp.ClientWebSocketResponse, kind: str, data: Json
-    ) -> tuple[str, Json]:
-        async with _service(self.options):
-            await socket.send_json({"type": kind, "data": data})
-            answer = await socket.receive()
-        if answer.type is not aiohttp.WSMsgType.TEXT:
-            raise EngineError("The OpenEnv server closed the connection during an episode.")
-        body = answer.json()
-        return body["type"], body["data"]
 
     def _opening(self, prompt: list[Message], observation: str) -> list[Message]:
         parts = [observation]
@@ -144,6 +129,44 @@ class OpenEnvAgent(Agent):
         if self.options.observation or len(shown) == 1:
             shown = shown[self.options.observation or next(iter(shown))]
         return shown if isinstance(shown, str) else json.dumps(shown, ensure_ascii=False)
+
+
+class _Connection:
+    """It always listens, since aiohttp answers a ping only then.
+
+    The server hangs up on an unanswered ping, and a reply may take minutes to sample.
+    """
+
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse, options: OpenEnvAgent.Options):
+        self._socket, self._options = socket, options
+        self._listening = asyncio.create_task(socket.receive())
+
+    async def exchange(self, kind: str, data: Json) -> tuple[str, Json]:
+        async with _service(self._options):
+            with suppress(ConnectionError):  # what the server said before it hung up tells why
+                await self._socket.send_json({"type": kind, "data": data})
+            answer = await self._listening
+        if answer.type is not aiohttp.WSMsgType.TEXT:
+            raise EngineError("The OpenEnv server closed the connection during an episode.")
+        self._listening = asyncio.create_task(self._socket.receive())
+        body = answer.json()
+        return body["type"], body["data"]
+
+    async def aclose(self) -> None:
+        try:
+            await self._socket.close()
+        finally:
+            self._listening.cancel()
+
+
+@asynccontextmanager
+async def _connect(
+    http: aiohttp.ClientSession, options: OpenEnvAgent.Options
+) -> AsyncIterator[_Connection]:
+    async with _service(options):
+        socket = await http.ws_connect(f"{options.url.rstrip('/')}/ws")
+    async with aclosing(_Connection(socket, options)) as connection:
+        yield connection
 
 
 @asynccontextmanager

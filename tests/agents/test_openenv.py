@@ -1,10 +1,12 @@
 """The real OpenEnv server, which needs an older `mcp` and so a Python environment of its own."""
 
+import asyncio
 import os
+import queue
 import signal
 
 import pytest
-from aiohttp import web
+from aiohttp import ClientConnectionResetError, ClientWebSocketResponse, WSMsgType, web
 from aiohttp.test_utils import TestServer
 from anyio.to_thread import run_sync
 
@@ -25,6 +27,10 @@ def server():
         pytest.skip("AGENTSDK_OPENENV_PYTHON does not name a Python that has openenv")
     with Server(python, EXAMPLE / "server.py") as server:
         yield server
+
+
+def step(done):
+    return {"type": "observation", "data": {"observation": {"a": "b"}, "reward": 1, "done": done}}
 
 
 def heard(sample):
@@ -83,26 +89,80 @@ def test_a_server_that_hangs_or_dies_is_not_the_policys_fault(server):
         run_group("openenv", SEVEN, "1", **keys)
 
 
+async def play(episode, script, fields=None):
+    """One rollout against a fake server, whose WebSocket handler is `episode`."""
+
+    async def schema(request):
+        return web.json_response({"action": {"properties": fields or {"say": {"type": "string"}}}})
+
+    app = web.Application()
+    app.add_routes([web.get("/schema", schema), web.get("/ws", episode)])
+    async with TestServer(app, host="127.0.0.1") as fake:
+        options = {"url": str(fake.make_url(""))}
+        return await run_sync(lambda: run_agent("openenv", SEVEN, script, agent_options=options))
+
+
+@pytest.mark.anyio
+async def test_pings_are_answered_while_the_policy_writes():
+    """uvicorn closes a connection that leaves a ping unanswered for 20 seconds."""
+    pongs = queue.Queue()
+
+    async def episode(request):
+        await (socket := web.WebSocketResponse(autoping=False)).prepare(request)
+        async for message in socket:
+            if message.type is WSMsgType.PONG:
+                pongs.put(message.data)
+            else:
+                await socket.send_json(step(done=message.json()["type"] == "step"))
+                await socket.ping()
+        return socket
+
+    async def script(prompt, request):
+        await asyncio.to_thread(pongs.get, timeout=5)
+        return "go"
+
+    assert (await play(episode, script)).rewards == {"turns": 1}
+
+
+@pytest.mark.anyio
+async def test_a_full_server_may_hang_up_before_the_reset_is_sent(monkeypatch):
+    connections, send = [], ClientWebSocketResponse.send_json
+
+    async def send_too_late(socket, data):
+        if not connections:
+            connections.append(socket)
+            raise ClientConnectionResetError("Cannot write to closing transport")
+        await send(socket, data)
+
+    async def episode(request):
+        is_full = not connections
+        await (socket := web.WebSocketResponse()).prepare(request)
+        if is_full:
+            full = {"code": "CAPACITY_REACHED", "message": "full"}
+            await socket.send_json({"type": "error", "data": full})
+            return socket
+        async for message in socket:
+            await socket.send_json(step(done=message.json()["type"] == "step"))
+        return socket
+
+    monkeypatch.setattr(ClientWebSocketResponse, "send_json", send_too_late)
+    rollout = await play(episode, "go")
+    assert (rollout.error, rollout.rewards) == (None, {"turns": 1})
+
+
 @pytest.mark.anyio
 async def test_an_action_of_several_fields_is_read_as_json():
     fields, actions = {"x": {"type": "integer"}, "y": {"type": "integer"}, "metadata": {}}, []
-
-    async def schema(request):
-        return web.json_response({"action": {"properties": fields}})
 
     async def episode(request):
         await (socket := web.WebSocketResponse()).prepare(request)
         async for message in socket:
             actions.append(message.json()["data"])
-            step = {"observation": {"a": 1, "b": "é"}, "reward": None, "done": len(actions) > 1}
-            await socket.send_json({"type": "observation", "data": step})
+            data = {"observation": {"a": 1, "b": "é"}, "reward": None, "done": len(actions) > 1}
+            await socket.send_json({"type": "observation", "data": data})
         return socket
 
-    app = web.Application()
-    app.add_routes([web.get("/schema", schema), web.get("/ws", episode)])
-    async with TestServer(app, host="127.0.0.1") as fake:
-        script, options = ["north", 'Go {"x": 1, "y": 2}.'], {"url": str(fake.make_url(""))}
-        rollout = await run_sync(lambda: run_agent("openenv", SEVEN, script, agent_options=options))
+    rollout = await play(episode, ["north", 'Go {"x": 1, "y": 2}.'], fields)
     opening, complaint = heard(rollout.samples[0])
     assert opening.startswith('{"a": 1, "b": "é"}') and '"y": {"type": "integer"}}' in opening
     assert (complaint, actions[1:]) == ("Error: Reply with one JSON object.", [{"x": 1, "y": 2}])
