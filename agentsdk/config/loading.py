@@ -10,8 +10,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from agentsdk.common.formats import FORMAT
+from agentsdk.common.latex import warn_of_lost_latex
 from agentsdk.common.limits import CONFIG, LimitError
-from agentsdk.common.text import read_text, warn_of_lost_latex
+from agentsdk.common.text import read_text
 from agentsdk.config.keys import Key, conform, parse_override
 from agentsdk.config.paths import with_absolute_paths
 from agentsdk.config.policy import ModelKeys, PolicyConfig

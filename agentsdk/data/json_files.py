@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from agentsdk.common.latex import warn_of_lost_latex
 from agentsdk.common.limits import JSON_DOCUMENT, ROW
-from agentsdk.common.text import read_lines, read_text, warn_of_lost_latex
+from agentsdk.common.text import read_lines, read_text
 from agentsdk.data.layout import KNOWN_COLUMNS, PROMPT_COLUMNS, column_name
 from agentsdk.errors import DataError
 

@@ -73,19 +73,23 @@ def _is_title(line: _Line, below: list[_Line]) -> bool:
     if any(other.known > line.known and other.width > line.width for other in below):
         return True
     if line.known:
-        return line.width == 1 < below[0].width and _names(line.cells) <= _names(below[0].cells)
+        is_table = below[0].known and len({len(other.cells) for other in below}) == 1
+        is_repeated = _names(line.cells) <= _names(below[0].cells)
+        return line.width == 1 < below[0].width and bool(is_table or is_repeated)
     if line.width == 1 < max(other.width for other in below):
         # A single column may hold semicolons or bars without quotes.
         return (
             line.delimiter in ",\t" or len(line.cells) > 1 or any(o.follows_gap for o in below[:3])
         )
-    return any(other.known > 1 and (other.follows_gap or other in below[:2]) for other in below)
+    after_gap = any(other.follows_gap and len(_names(other.cells)) > 1 for other in below)
+    return after_gap or any(other.known > 1 for other in below[:2])
 
 
 def _may_be_title(header: _Line, lines: list[str]) -> bool:
     below = (line for mark in _DELIMITERS for line in _split(lines[header.line :], mark))
     return not header.known and any(
-        line.known > 1 or (line.line == len(header.cells) == 1 < line.width) for line in below
+        len(_names(line.cells)) > 1 or (line.line == len(header.cells) == 1 < line.width)
+        for line in below
     )
 
 

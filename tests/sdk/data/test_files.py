@@ -67,6 +67,12 @@ def test_any_way_of_saving_gives_the_same_rows(read, name, habit):
     assert read(name + ".gz" * (habit == "gzip"), SAVED_AS[habit](CLEAN[name])) == ROWS
 
 
+def test_compression_is_told_by_content(read):
+    """A browser may unpack a download and keep its name."""
+    assert read("a.jsonl.gz", json_lines()) == ROWS
+    assert read("a.jsonl", gzip.compress(json_lines().encode())) == ROWS
+
+
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -126,11 +132,24 @@ def test_a_later_row_does_not_become_the_header(read, rows):
     assert [[row[name] for name in header] for row in read("a.csv", table(cells, header))] == cells
 
 
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize(
+    ("title", "header"),
+    [("Question\n", ["id", "prompt"]), ("By|Kim\n\n", ["prompt", "question"])],
+)
+def test_a_title_that_resembles_a_header_is_skipped(read, title, header, delimiter):
+    cells = [["a", "b"], ["c", "d"]]
+    rows = read("a.csv", title.replace("|", delimiter) + table(cells, header, delimiter))
+    assert [[row[name] for name in header] for row in rows] == cells
+
+
 def test_a_first_line_that_may_be_a_title_is_pointed_out(read, caplog):
     assert read("a.csv", ",word\n0,answer\n") == [{"column_1": "0", "word": "answer"}]
     assert not caplog.text
     assert read("a.csv", "Games\nboard;turn\n") == [{"Games": "board;turn"}]
     assert "line 1 is taken as the header. If it is a title" in caplog.text
+    read("by.csv", "By,Kim\nprompt,question\na,b\n")
+    assert "by.csv: line 1 is taken as the header" in caplog.text
 
 
 def test_stray_quotes_in_a_csv_are_pointed_out(read, caplog):
