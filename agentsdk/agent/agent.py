@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from pydantic import BaseModel
 
-from agentsdk.agent.chat import Chat, Prompt, as_messages, last_asked, last_to_reply
+from agentsdk.agent.chat import Chat, last_asked, last_to_reply
 from agentsdk.agent.grading import Reward, present
+from agentsdk.agent.prompts import Prompt, as_messages
 from agentsdk.agent.scope import Endpoint, Scope
 from agentsdk.agent.token_level import TokenLevel
 from agentsdk.agent.transcript import NOT_GIVEN, Transcript, drop_turn_reward, given_components

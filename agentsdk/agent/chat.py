@@ -2,9 +2,9 @@
 
 import copy
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import cast
+from collections.abc import Iterable, Mapping
 
+from agentsdk.agent.prompts import Prompt, as_messages, checked_text
 from agentsdk.agent.scope import Scope
 from agentsdk.agent.token_log import TokenLog
 from agentsdk.agent.transcript import Transcript, count_turns
@@ -19,7 +19,6 @@ from agentsdk.records import Message, Reply, Sample
 from agentsdk.tools.running import ToolCaller
 from agentsdk.tools.tool import ToolResult, ToolSource, as_tools
 
-Prompt = str | Sequence[Mapping[str, object]]
 _UNLIMITED_ROOM = 2**31
 
 
@@ -103,7 +102,7 @@ class Chat(Transcript):
             answer = await chat.reply(sampling_params)
         """
         self._require_idle()
-        self._log.extend(self._token_policy("extend").template, _text(text, "An extension"))
+        self._log.extend(self._token_policy("extend").template, checked_text(text, "An extension"))
 
     def rewrite(self, prompt: Prompt) -> None:
         """Replace the history, as after a summary. The chat goes on in a new sample.
@@ -156,7 +155,7 @@ class Chat(Transcript):
         self._require_idle()
         sampling = checked_sampling(sampling_params, overrides)
         schema = wanted_schema(response_format) if response_format else None
-        if _text(prefill, "A prefill"):
+        if checked_text(prefill, "A prefill"):
             self._token_policy("prefill")
         self._scope.rollout.replies_asked += 1
         self._replying, self._asked_at = True, self._scope.rollout.replies_asked
@@ -364,33 +363,3 @@ def output_of(scope: Scope) -> str | None:
             ids = sample.token_ids[sample.turns[-1].start : sample.turns[-1].end]
             return policy.template.decode([i for i in ids if i not in policy.template.end_ids])
     return None
-
-
-def as_messages(prompt: object) -> list[Message]:
-    if isinstance(prompt, str):
-        return [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, Sequence) or not prompt:
-        raise TypeError(f"A prompt is text or a list of messages, not {prompt!r:.80}")
-    return [_as_message(message) for message in prompt]
-
-
-def _as_message(message: object) -> Message:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise TypeError(f'A message is a dict with a "role" and a "content", not {message!r:.80}')
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    if isinstance(content, list) and all(_is_text_part(part) for part in content):
-        content = "".join(part["text"] for part in content)
-    return cast(Message, {**message, "content": _text(content, "The content of a message")})
-
-
-def _text(value: object, what: str) -> str:
-    if not isinstance(value, str):
-        hint = " Use reply.text." if isinstance(value, Reply) else ""
-        raise TypeError(f"{what} must be text, not {value!r:.80}.{hint}")
-    return value
-
-
-def _is_text_part(part: object) -> bool:
-    return isinstance(part, Mapping) and isinstance(part.get("text"), str)

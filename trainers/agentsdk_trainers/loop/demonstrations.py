@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from agentsdk.agent.chat import as_messages
+from agentsdk.agent.prompts import as_messages
 from agentsdk.common.log import logger
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import DEFAULT_POLICY, Config
