@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: demo test test-slow test-ray lint
 
-demo: .venv/ready
+demo: .venv/installed
 	$(BIN)/agentsdk train examples/multi_agent/quickstart.toml
 
 test: .venv/ready
@@ -23,7 +23,14 @@ lint: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The package alone, which is all that the demo needs.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
+
+# The package with all that its tests need.
 .venv/ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
-	touch $@
+	touch .venv/installed $@
