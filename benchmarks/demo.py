@@ -14,9 +14,12 @@ from agentsdk_trainers.packing.trees import build_packs
 from benchmarks.turns import source_folders
 from benchmarks.workloads import QUICKSTART
 
+COLUMNS = "Steps | Whole run, s | First two steps, s | Peak memory, GB | Held-out reward"
+CUT_SHORT = ("steps=2", "data.eval=")
+
 
 def run_demo(checkout, out, overrides=()):
-    """A line of a table: seconds, peak memory, and the held-out reward before and after."""
+    """A line of a table with the columns in `COLUMNS`."""
     command = [sys.executable, "-m", "agentsdk", "train", QUICKSTART, f"out={out}", *overrides]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(source_folders(checkout))}
     start = time.perf_counter()
@@ -25,8 +28,11 @@ def run_demo(checkout, out, overrides=()):
     seconds = time.perf_counter() - start
     if status:
         raise SystemExit(f"The demo failed in {checkout}: see above.")
-    first, *_, last = (line["eval/reward"] for line in read_metrics(out) if "eval/reward" in line)
-    return f"{seconds:.0f} | {usage.ru_maxrss * 1024 / 1e9:.1f} | {first:.2f} to {last:.2f}"
+    lines = read_metrics(out)
+    steps = [line["time/step"] for line in lines if line["step"]]
+    rewards = " to ".join(f"{line['eval/reward']:.2f}" for line in lines if "eval/reward" in line)
+    peak = usage.ru_maxrss * 1024 / 1e9
+    return f"{len(steps)} | {seconds:.0f} | {sum(steps[:2]):.1f} | {peak:.2f} | {rewards}"
 
 
 def packed_tokens(out, budget):

@@ -104,6 +104,8 @@ def take_turns(sides, warmup, steps):
                 raise SystemExit(f"{side.name} skipped samples, so the comparison is void.")
             if step > 0:
                 side.lines.append(line)
+            if step == steps:
+                side.close()  # The next side may need its memory.
 
 
 def count_weights(name):

@@ -27,7 +27,7 @@ from benchmarks.turns import ROOT
 
 STEPS = {
     "short": ["short", "--steps=3"],
-    "short-bfloat16": ["short", "--steps=3", "--dtype=bfloat16"],
+    "short-bfloat16": ["short", "--steps=2", "--dtype=bfloat16"],
     "long-prompts": ["long-prompts", "--steps=1"],
     "long-answers": ["long-answers", "--steps=1"],
 }
@@ -47,26 +47,27 @@ def report_rates():
     return "\n".join(lines)
 
 
-def report_demo(release):
-    lines = ["| `make demo` | Seconds | Peak memory, GB | Held-out reward |", "|---|---|---|---|"]
+def report_demo(release, whole):
+    lines = [f"| `make demo` | {demo.COLUMNS} |", "|---|---|---|---|---|---|"]
     with tempfile.TemporaryDirectory() as folder:
         lines.append(f"| agentsdk | {demo.run_demo(ROOT, Path(folder, 'ours'))} |")
         if release:
-            lines.append(f"| release | {demo.run_demo(release, Path(folder, 'release'))} |")
+            line = demo.run_demo(release, Path(folder, "release"), () if whole else demo.CUT_SHORT)
+            lines.append(f"| release | {line} |")
         for budget in (768, 4096):
             counts = demo.packed_tokens(Path(folder, "ours"), budget)
             lines.append(f"\nTokens of the demo's samples in packs of {budget}: {counts}")
     return "\n".join(lines)
 
 
-def report(part, release):
+def report(part, args):
     if part == "families":
         return families.report()
     if part == "demo":
-        return report_demo(release)
+        return report_demo(args.release, args.whole_demo)
     if "bfloat16" in part and not has_onednn(torch.bfloat16):
         return "This processor has no fast bfloat16."
-    flags = [f"--release={release}"] if release else []
+    flags = [f"--release={args.release}"] if args.release else []
     return step.compare(step.parse_arguments([*STEPS[part], *flags]))
 
 
@@ -74,13 +75,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--release", type=step.checkout, help="another checkout to compare with")
+    parser.add_argument("--whole-demo", action="store_true", help="for that checkout too")
     args = parser.parse_args()
     if unknown := [part for part in args.parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(PARTS)}")
     print(f"{step.describe_machine()}\n\n{report_rates()}", flush=True)
     for part in args.parts or PARTS:
         with redirect_stdout(sys.stderr):
-            text = report(part, args.release)
+            text = report(part, args)
         print(f"\n## {part}\n\n{text}", flush=True)
 
 

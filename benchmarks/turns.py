@@ -28,6 +28,9 @@ class Side:
         return self
 
     def __exit__(self, *error):
+        self.close()
+
+    def close(self):
         if self._process:
             self._process.kill()
             self._process.wait()

@@ -7,6 +7,7 @@ rate. So a process times both, once. They round differently: a run that must rep
 
 import functools
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -29,6 +30,8 @@ _PACKED_BYTES = 2**31
 DECODING_ROWS, TRAINING_ROWS = 16, 128
 _GRADIENT_ROWS = 2048
 """Rows of a weight's gradient in one product, so that transposing its input stays in the cache."""
+_CACHE_SIZES = {"ONEDNN_PRIMITIVE_CACHE_CAPACITY": "256", "LRU_CACHE_CAPACITY": "256"}
+"""oneDNN and torch keep a kernel of 0.6 MB for each shape of product, by default up to 1,024."""
 
 
 class Product(NamedTuple):
@@ -115,6 +118,8 @@ def measure_rates(
 
     A call is about a millisecond, so that on a busy machine some still run without interruption.
     """
+    for variable, size in _CACHE_SIZES.items():  # They are read at oneDNN's first use.
+        os.environ.setdefault(variable, size)
     # Decoding is bound by reading the weights, so they must not stay in a core's cache.
     weights, states = torch.ones(16, 1024, 512, dtype=dtype), torch.ones(rows, 512, dtype=dtype)
     prepared = {product: list(map(product.prepare, weights)) for product in products}
@@ -184,11 +189,16 @@ class _OneDnnLinear(torch.autograd.Function):
 
 
 def _weight_gradient(upstream: Tensor, states: Tensor) -> Tensor:
+    def product(columns: Tensor) -> Tensor:
+        # With a third axis, torch transposes on all threads and not on one.
+        return _onednn(columns.contiguous().T[None].contiguous()[0], states.T)
+
     if upstream.shape[1] <= _GRADIENT_ROWS:
-        return _onednn(upstream.T, states.T)
+        return product(upstream)
     gradient = states.new_empty(upstream.shape[1], states.shape[1])
-    for part, own in zip(*(x.split(_GRADIENT_ROWS) for x in (gradient, upstream.T)), strict=True):
-        part.copy_(_onednn(own, states.T))
+    parts = zip(gradient.split(_GRADIENT_ROWS), upstream.split(_GRADIENT_ROWS, dim=1), strict=True)
+    for part, columns in parts:
+        part.copy_(product(columns))
     return gradient
 
 

@@ -66,7 +66,9 @@ def assert_plain_logits(decoder, prompts):
         for logits in decoder.step(list(jobs)):
             for row, sharers in zip(*logits, strict=True):
                 for job in sharers:
-                    expected = decoder.model(torch.tensor([job.token_ids])).logits[0, -1]
+                    expected = decoder.model(torch.tensor([job.token_ids]), use_cache=False).logits[
+                        0, -1
+                    ]
                     torch.testing.assert_close(row, expected, atol=1e-4, rtol=0)
                     job.token_ids.append(len(job.token_ids) % 2)
                     if len(job.token_ids) == len(job.request.token_ids) + 2:
