@@ -21,51 +21,64 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 
 class AlgorithmConfig(Section):
     name: str = "grpo"
-    """Advantage estimator: `grpo`, `gdpo`, `dr_grpo`, `rloo`, `turn`, `gigpo`, `none` or yours."""
+    """The advantage estimator: `grpo`, `gdpo`, `dr_grpo`, `rloo`, `turn`, `gigpo`, `none` or your
+    own."""
     gamma: float = Field(1.0, ge=0, le=1)
     """Discount factor per turn, for the `turn` and `gigpo` estimators."""
     reward_weights: dict[str, float] = {}
-    """A weight for each reward component. Once any is set, the others are only logged."""
+    """The weight of each reward component. Once any weight is set, components without a weight are
+    only logged."""
     overlong_buffer: int = Field(0, ge=0)
-    """DAPO's overlong penalty starts this many tokens before `sampling.max_tokens`. 0 is off."""
+    """DAPO's overlong penalty (a length penalty) starts this many tokens before
+    `sampling.max_tokens`. With 0, there is no penalty."""
     overlong_penalty: float = Field(1.0, ge=0)
     """The overlong penalty of a reply that reaches `sampling.max_tokens`."""
     whiten: Literal["rollout", "token"] = "rollout"
-    """What counts once when GDPO whitens the batch."""
+    """Whether each `rollout` or each `token` counts once when GDPO whitens (normalises) the
+    advantages of a batch."""
     pool_roles: bool = False
-    """Compare a chat with all its group's chats of the same policy, whatever their role."""
+    """Use one baseline for all the roles that a policy plays in a group. By default, each role has
+    its own."""
     loss: str = "ppo"
     """The policy loss: `ppo`, `gspo`, `cispo`, `sapo`, `dppo`, or your own."""
     clip_low: float = Field(0.2, ge=0, le=1)
-    """The probability ratio is clipped below at 1 minus this."""
+    """The lower PPO clip range (epsilon). The probability ratio is clipped at 1 minus this."""
     clip_high: float = Field(0.2, ge=0)
-    """The probability ratio is clipped above at 1 plus this."""
+    """The upper PPO clip range (epsilon, or clip-higher in DAPO). The probability ratio is clipped
+    at 1 plus this."""
     dual_clip: float = Field(3.0, gt=1)
-    """PPO: the most that the ratio counts for where the advantage is negative."""
+    """Dual-clip PPO: the upper limit of the probability ratio where the advantage is negative."""
     sapo_tau_positive: float = Field(1.0, gt=0)
     """SAPO: temperature of the gate where the advantage is positive."""
     sapo_tau_negative: float = Field(1.05, gt=0)
     """SAPO: temperature of the gate where the advantage is negative."""
     kl_coef: float = Field(0.0, ge=0)
-    """Weight of the KL divergence from the model as first loaded."""
+    """Coefficient (beta) of the KL penalty, which keeps the policy near the reference model. See
+    `kl_reference`."""
     kl_kind: Literal["k1", "k2", "k3"] = "k3"
-    """How that divergence is estimated."""
+    """The estimator of the KL divergence."""
     entropy_coef: float = Field(0.0, ge=0)
-    """Weight of the entropy bonus."""
+    """Coefficient of the entropy bonus."""
     aggregation: Aggregation = "rollout-mean"
-    """How token losses are averaged. By default each rollout weighs the same."""
+    """Loss aggregation: how the losses of tokens are averaged. By default, each rollout has the
+    same weight."""
     prompts_per_update: int | None = Field(None, ge=1)
-    """Groups an optimizer step. By default all of a step's."""
+    """Mini-batch size, in groups (prompts) per optimizer step. By default, each step is one
+    mini-batch."""
     epochs: int = Field(1, ge=1)
-    """Passes over a step's groups."""
+    """Number of PPO epochs: passes over a step's groups."""
     importance: Literal["token", "sequence", "none"] = "token"
-    """Weigh each token's loss by the trainer's probability over the engine's, or each sample's."""
+    """Truncated importance sampling (TIS), which corrects for off-policy tokens and for the
+    mismatch between engine and trainer. The ratio is taken per `token` or per `sequence`, and
+    `none` turns it off."""
     importance_cap: float = Field(2.0, ge=1)
-    """Importance weights are truncated at this."""
+    """The TIS threshold. Importance weights are truncated at this value."""
     importance_mask: tuple[float, float] | None = None
-    """IcePop: bounds such as `[0.5, 5]`. Weights outside them become 0, and none is truncated."""
+    """Masked importance sampling (IcePop): bounds such as `[0.5, 5]`. Weights outside them become
+    0, and no weight is truncated."""
     max_unknown_logprobs: float = Field(0.25, ge=0, le=1)
-    """The run stops when more than this share of a step's engine logprobs are lost."""
+    """The run stops if the engine gives no logprob for more than this fraction of a step's
+    tokens."""
     teacher: str | None = None
     """On-policy distillation: the name of a frozen policy that has the same tokenizer."""
     teacher_coef: float = Field(1.0, ge=0)
@@ -84,18 +97,18 @@ class AlgorithmConfig(Section):
 
 class OptimConfig(Section):
     lr: float = Field(1e-6, ge=0)
-    """AdamW's learning rate."""
+    """The learning rate of AdamW."""
     warmup_steps: int = Field(0, ge=0)
-    """Steps over which the rate rises linearly."""
+    """Number of warm-up steps, during which the learning rate rises linearly."""
     schedule: Literal["constant", "cosine", "linear"] = "constant"
-    """How the learning rate decays after the warm-up."""
+    """The learning rate schedule after the warm-up."""
     decay_steps: int | None = Field(None, ge=1)
     """The step after which the decay ends, counting the warm-up. By default, `steps`."""
     min_lr_ratio: float = Field(0.0, ge=0, le=1)
     """The learning rate at the end of the decay, as a fraction of the peak."""
     betas: tuple[Decay, Decay] = (0.9, 0.999)
-    """AdamW's decay rates."""
+    """The betas of AdamW: the decay rates of its two moments."""
     weight_decay: float = Field(0.0, ge=0)
-    """AdamW's weight decay."""
+    """The weight decay of AdamW."""
     max_grad_norm: float = Field(1.0, gt=0)
-    """The gradient is scaled down to this norm."""
+    """Gradient clipping: a gradient with a larger norm is scaled down to this norm."""

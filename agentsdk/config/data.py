@@ -30,22 +30,25 @@ class ColumnsConfig(Section):
 
 class DataConfig(Section):
     train: Any = None
-    """A file, a glob, `hf:OWNER/NAME@SPLIT` or a list of them; from Python, also rows."""
+    """The training data set: a file, a glob, `hf:OWNER/NAME@SPLIT` or a list of these. From Python,
+    it may also be a list of rows."""
     eval: Any = None
-    """Rows to evaluate on, in the same forms, or a table of named sets: `data.eval.NAME`."""
+    """The evaluation (validation) data set, in the same forms. For several named sets, use
+    `data.eval.NAME`."""
     limit: int | None = Field(None, ge=1)
     """Use only this many rows from the start of each source, for a quick trial."""
     shuffle: bool = False
-    """Off keeps file order; on draws a new permutation for each pass over the rows."""
+    """Shuffle the rows anew for each epoch (each pass over the data). By default, they come in file
+    order."""
     seed: int | None = None
-    """Seed of the shuffle. By default, `seed`."""
+    """The random seed of the shuffle. By default, the run's `seed`."""
     weights: tuple[PositiveFloat, ...] = ()
     """Share of the training prompts that comes from each source in `data.train`, such as [3, 1]."""
     columns: ColumnsConfig = ColumnsConfig()
     templated: bool = False
     """The prompts already hold the chat template, so the model gets them as they are."""
     skip_solved: int | None = Field(None, ge=1)
-    """Leave out a prompt once its whole group has passed this many times in a row."""
+    """Stop using a prompt once all its rollouts have passed this many times in a row."""
 
     @field_validator("train", "eval")
     @classmethod

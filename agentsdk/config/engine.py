@@ -27,33 +27,35 @@ Url = Annotated[str, AfterValidator(_http_url)]
 
 class EngineConfig(Section):
     deterministic: bool = False
-    """Embedded engine: replies do not depend on timing, so a synchronous run repeats exactly."""
+    """Make the embedded engine's replies independent of timing, so that a synchronous run is
+    exactly reproducible. This is slower."""
     cache_gb: float = Field(2.0, gt=0)
-    """Embedded engine: the most GiB that its key-value cache may take. Unless it is set, the memory
-    plan chooses it."""
+    """Maximum size of the embedded engine's KV cache, in GiB. Unless it is set, the memory plan
+    chooses it."""
     memory_share: float | None = Field(None, gt=0, le=1)
     """The share of a device's memory that a started vLLM server takes (`gpu_memory_utilization`).
     By default the memory plan gives a colocated server what the trainer leaves."""
     url: tuple[Url, ...] = ()
-    """Running vLLM servers: one URL or a list."""
+    """The URL of a vLLM server that is already running, or a list of such URLs."""
     command: str | None = Field(None, min_length=1)
-    """The `vllm` program to start."""
+    """The `vllm` program with which the run starts its own servers."""
     args: tuple[str, ...] = ()
-    """More arguments for `vllm serve`. They come last, so they win."""
+    """Extra arguments for `vllm serve`. They come last, so they override the run's own."""
     servers: int = Field(1, ge=1)
-    """vLLM servers to start."""
+    """Number of vLLM servers (replicas) to start."""
     tensor_parallel: int = Field(1, ge=1)
-    """Devices for each vLLM server that is started."""
+    """Tensor parallel size: the number of devices per vLLM server that the run starts."""
     share_devices: bool = True
-    """Started servers use the trainer's devices, and sleep while it trains."""
+    """If true, the servers that the run starts are colocated: they use the trainer's devices, and
+    sleep while it trains. If false, they have their own devices (disaggregated)."""
     start_timeout: float = Field(1800.0, gt=0)
-    """Seconds that a started server may take to answer."""
+    """Time limit in seconds for a vLLM server to start."""
     stall_timeout: float | None = Field(None, gt=0)
-    """Seconds after which a vLLM server that samples nothing is left out. By default a tenth of
-    `rollout.timeout`, between 2 and 120."""
+    """A vLLM server that samples nothing for this many seconds is no longer used. By default, a
+    tenth of `rollout.timeout`, but between 2 and 120."""
     weight_transfer: Literal["shared_memory", "folder", "broadcast"] = "folder"
-    """How new weights reach vLLM. Unless it is set, colocated servers that the run starts use
-    `shared_memory`. Adapters always go through a folder."""
+    """Weight sync: how new weights reach vLLM. Unless it is set, colocated servers that the run
+    starts use `shared_memory`. Adapters always go through a folder."""
 
     @field_validator("url", mode="before")
     @classmethod
@@ -82,9 +84,9 @@ class EngineConfig(Section):
 
 class ApiConfig(Section):
     base_url: Url
-    """An OpenAI-compatible endpoint."""
+    """The base URL of an OpenAI-compatible endpoint."""
     key_env: str = Field("OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
-    """The name of the environment variable that holds its key."""
+    """The name of the environment variable that holds the API key."""
     timeout: float = Field(600.0, gt=0)
     """Seconds to wait for one whole reply before the request is tried again."""
     drop_fields: tuple[str, ...] = ()

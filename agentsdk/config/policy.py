@@ -13,36 +13,43 @@ DEFAULT_POLICY = "default"
 
 class LoraConfig(Section):
     rank: int = Field(16, ge=1)
-    """Rank of the adapter."""
+    """The rank of the LoRA adapter."""
     alpha: float = Field(32.0, gt=0)
-    """The adapter's output is scaled by alpha / rank."""
+    """The LoRA alpha. The adapter's output is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
-    """Names of the layers to adapt. By default every linear layer but the output."""
+    """The target modules: names of the layers to adapt. By default, every linear layer except the
+    output layer."""
 
 
 class ModelKeys(Section):
     model: str
-    """A Hub name, or the folder of a model or an adapter. With `api`, the endpoint's model name."""
+    """A model's name on the Hugging Face Hub, or the folder of a model or an adapter. With `api`,
+    the endpoint's model name."""
     trust_remote_code: bool = False
     """Run the Python code that comes with the model, in transformers and in vLLM."""
     context_length: int | None = Field(None, ge=2)
-    """Tokens a chat. By default the model's own limit."""
+    """Maximum number of tokens per chat, prompt included (the maximum sequence length). By default,
+    the model's own limit."""
     chat_template: str | None = None
-    """A Jinja file to use in place of the model's template."""
+    """A Jinja file to use in place of the model's chat template."""
     chat_template_kwargs: dict[str, Any] = {}
-    """The template's switches, such as `enable_thinking`."""
+    """Arguments for the chat template, such as `enable_thinking`."""
     response_template: str | None = None
     """A JSON file that describes a reply format, as a transformers response template."""
     history: Literal["append", "template"] = "append"
-    """`append` keeps earlier turns as sampled; `template` lets the template drop their thinking."""
+    """With `append`, earlier turns stay exactly as they were sampled. With `template`, the chat
+    template may drop their thinking."""
     lora: LoraConfig | None = None
-    """Train an adapter on the frozen model in place of its weights."""
+    """Train a LoRA adapter and keep the model's weights frozen. By default, all weights are
+    trained."""
     adapter: str | None = None
     """The folder of a saved LoRA adapter to put on `model`. Its own rank and targets are used."""
     kl_reference: str | None = None
-    """The model or adapter that the KL penalty compares with. By default, `model` as it starts."""
+    """The reference model or adapter for the KL penalty. By default, `model` as it is at the
+    start."""
     api: ApiConfig | None = None
-    """Ask an OpenAI-compatible endpoint. Such a policy is not trained."""
+    """Get this policy's replies from an OpenAI-compatible endpoint. Such a policy is not
+    trained."""
     engine: EngineConfig = EngineConfig()
 
     @model_validator(mode="before")
@@ -60,13 +67,14 @@ class ModelKeys(Section):
 
 class PolicyConfig(ModelKeys):
     model: str = ""
-    """A hub name or a folder. By default the top-level model, with its template and context."""
+    """A name on the Hugging Face Hub, or a folder. By default, the top-level model, with its chat
+    template and context length."""
     roles: tuple[str, ...] = ()
-    """The roles that it plays. By default the role of its own name."""
+    """The roles that this policy plays. By default, the role with the same name as the policy."""
     frozen: bool = False
-    """Never train it."""
+    """Do not train this policy."""
     lr: float | None = Field(None, ge=0)
-    """Its own learning rate. By default `optim.lr`."""
+    """This policy's learning rate. By default, `optim.lr`."""
 
     @property
     def trained(self) -> bool:

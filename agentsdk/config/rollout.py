@@ -9,17 +9,18 @@ from agentsdk.config.section import Section
 
 class Sampling(Section):
     temperature: float = Field(1.0, ge=0)
-    """0 is greedy, and a greedy turn is not trained."""
+    """The sampling temperature. 0 means greedy decoding, and a greedy reply is not trained."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Sample from the likeliest tokens that hold this much probability."""
+    """Nucleus sampling: sample from the most likely tokens whose probabilities add up to this."""
     top_k: int = Field(0, ge=-1)
-    """Sample from this many of the likeliest tokens; 0 or -1 means all."""
+    """Sample from this many of the most likely tokens. 0 or -1 means all tokens."""
     max_tokens: int = Field(512, ge=1)
-    """Tokens a reply. Less is asked for where the context has less room."""
+    """Maximum number of tokens per reply (the response length). It is lowered if the context has
+    less room."""
     stop: tuple[str, ...] = ()
-    """Strings that end a reply. They stay in its tokens and in `raw`."""
+    """Stop strings, which end a reply. They stay in its tokens and in `raw`, but not in `text`."""
     stop_token_ids: tuple[int, ...] = ()
-    """Tokens that end a reply, beside the model's own end tokens."""
+    """Ids of tokens that end a reply, in addition to the model's own end (EOS) tokens."""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -32,42 +33,49 @@ class Sampling(Section):
 
 class RolloutConfig(Section):
     prompts: int = Field(8, ge=1)
-    """Rows a step."""
+    """Number of prompts per step (the batch size)."""
     n: int = Field(8, ge=1)
-    """Rollouts a row: the size of a group."""
+    """Number of rollouts per prompt (the group size)."""
     timeout: float = Field(1800.0, gt=0)
-    """Seconds a rollout."""
+    """Time limit in seconds per rollout."""
     grade_timeout: float = Field(60.0, gt=0)
-    """Seconds for one call of the reward."""
+    """Time limit in seconds per call of the reward function."""
     setup_timeout: float = Field(1800.0, gt=0)
     """Time limit in seconds for opening an agent's `lifespan`."""
     concurrency: int = Field(1024, ge=1)
-    """Rollouts in flight."""
+    """Maximum number of rollouts that run at the same time."""
     retries: int = Field(6, ge=0)
-    """Retries, with back-off, for a call to a server, API, reward or tool that is down."""
+    """Number of retries, with back-off, for a call to a server, API, reward or tool that is
+    down."""
     failure_reward: float | None = None
-    """Reward of a rollout whose agent crashed or timed out. By default it is left out."""
+    """The reward of a rollout whose agent crashed or timed out. By default, such a rollout is left
+    out of training."""
     max_failure_rate: float = Field(0.5, ge=0, le=1)
-    """The run stops when more than this share of a step's rollouts fail and are left out."""
+    """The run stops if more than this fraction of a step's rollouts fail and are left out."""
     max_outage_steps: int = Field(3, ge=0)
-    """The run stops when a tool, reward or API fails every call for this many steps. 0 is never."""
+    """The run stops if a tool, reward or API fails every call for this many steps. With 0, it never
+    stops for that reason."""
     max_staleness: int = Field(0, ge=0)
-    """Above 0, sampling goes on during training, and a token may be this many versions old."""
+    """Maximum age of a trained token, in weight versions. 0 is synchronous (on-policy) training.
+    Above 0, training is asynchronous (off-policy): sampling continues while the trainer works."""
     refills: int = Field(0, ge=0)
-    """Dynamic sampling: how many times a step may replace its groups that carry no signal."""
+    """Dynamic sampling (DAPO): how many times per step the groups whose advantages are all 0 may be
+    replaced with new prompts."""
     workers: int = Field(0, ge=0)
-    """Ray actors that run the agents, for agents that need CPU. With 0 they run in the driver."""
+    """Number of Ray actors that run the agents. Use them if your agents need much CPU time. With 0,
+    agents run in the main process."""
 
 
 class EvalConfig(Section):
     every: int | None = Field(None, ge=1)
-    """Steps between evaluations. There is always one before and one after training."""
+    """Number of steps between evaluations. There is always one before training and one after it."""
     n: int = Field(1, ge=1)
-    """Rollouts a row; pass@k is reported up to this k."""
+    """Number of rollouts per prompt in an evaluation. pass@k is reported up to this k."""
     sampling: dict[str, Any] = {}
-    """Keys of `sampling.*` that differ in an evaluation."""
+    """Values of `sampling.*` keys to use in evaluations, such as `eval.sampling.temperature`."""
     success: str | None = Field(None, min_length=1)
-    """The reward component or `self.log` figure that decides a pass. By default, total reward."""
+    """The reward component or `self.log` value that decides whether a rollout passes. By default,
+    the total reward."""
     success_threshold: float = 1.0
     """A rollout passes, for pass@k and `data.skip_solved`, if that value is at least this."""
 

@@ -28,9 +28,10 @@ FOLLOW_THE_MODEL = (
 
 class CheckpointConfig(Section):
     every: int = Field(10, ge=1)
-    """Steps between checkpoints. The last step and an interrupted run are saved too."""
+    """Number of steps between checkpoints. A checkpoint is also saved after the last step and when
+    the run is interrupted."""
     keep: int = Field(2, ge=1)
-    """Checkpoints to keep."""
+    """Number of recent checkpoints to keep."""
     best: str | None = None
     """A metric, such as `eval/reward`. The step with its best value is saved and kept as well."""
     best_mode: Literal["max", "min"] = "max"
@@ -69,17 +70,19 @@ class Config(ModelKeys):
     """
 
     agent: str = "single_turn_agent"
-    """A registered name, `file.py:Name` or `module:Name`. A row's `agent_name` wins."""
+    """The agent: a registered name, `file.py:Name` or `module:Name`. A row's `agent_name` column
+    overrides it."""
     agent_options: dict[str, Any] = {}
-    """Checked by the agent's own `Options` class."""
+    """Settings for the agent, which its `Options` class checks."""
     reward: str | None = None
-    """What `self.grade` calls, named as an agent is. By default the row's `data_source` picks."""
+    """The reward function that `self.grade` calls: a registered name, `file.py:name` or
+    `module:name`. By default, the one that the row's `data_source` names, or else `math`."""
     out: Path = Path("runs/default")
-    """The run folder."""
+    """The run folder (output directory), which holds metrics, rollouts and checkpoints."""
     seed: int = 0
-    """Seeds sampling, the agents' random numbers and the shuffle."""
+    """The random seed for sampling, for the agents' random numbers and for the shuffle."""
     steps: int = Field(100, ge=0)
-    """Rounds of sampling and training."""
+    """Number of training steps. Each step samples a batch of rollouts and trains on it."""
     init_from: Path | None = None
     """A training run's folder. This run starts with its policies and their trained weights."""
     init: InitConfig = InitConfig()
@@ -95,7 +98,7 @@ class Config(ModelKeys):
     checkpoint: CheckpointConfig = CheckpointConfig()
     track: TrackConfig = TrackConfig()
     policies: dict[str, PolicyConfig] = {}
-    """Policies beside the default one, which plays every role that they leave."""
+    """Further policies, by name. The default policy plays every role that they do not play."""
 
     @model_validator(mode="after")
     def _policies_fit(self) -> Self:

@@ -7,4 +7,4 @@ class SftConfig(Section):
     min_reward: float | None = None
     """When `agentsdk sft` reads a run folder, keep only the chats with at least this reward."""
     roles: tuple[str, ...] = ()
-    """When it reads a run folder, keep only the chats of these roles."""
+    """When `agentsdk sft` reads a run folder, keep only the chats of these roles."""

@@ -49,6 +49,26 @@ def test_the_table_of_keys_is_current():
     assert maker["PAGE"].read_text() == maker["page"](), "run docs/make_configuration.py"
 
 
+@pytest.mark.parametrize(
+    ("term", "key"),
+    [
+        ("mini-batch", "algorithm.prompts_per_update"),
+        ("micro-batch", "trainer.pack_tokens"),
+        ("batch size", "rollout.prompts"),
+        ("group size", "rollout.n"),
+        ("colocated", "engine.share_devices"),
+        ("off-policy", "rollout.max_staleness"),
+        ("TIS", "algorithm.importance"),
+        ("gradient clipping", "optim.max_grad_norm"),
+        ("response length", "sampling.max_tokens"),
+        ("KV cache", "engine.cache_gb"),
+    ],
+)
+def test_a_search_for_the_usual_term_finds_its_key(term, key):
+    page = (ROOT / "docs" / "configuration.md").read_text()
+    assert key in re.findall(rf"^\| `(\S+)` \|.*\b{term}\b", page, re.MULTILINE | re.IGNORECASE)
+
+
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_an_examples_config_fits_its_agent_and_data(path):
     config = agentsdk.load_config(path)
