@@ -26,10 +26,16 @@ from agentsdk.engines.vllm.updates import Updates
 from agentsdk.engines.vllm.watch import Watch
 from agentsdk.errors import EngineError, Stalled
 from agentsdk.models.pretrained import load_architecture, load_tokenizer
+from agentsdk.models.routing import RouterSizes, recorded_sizes
 from agentsdk.models.weights import adapter_weights
 
 _OPEN_FILES = 1 << 16
 _FAREWELL_SECONDS = 2
+_ROUTING_WARNING = (
+    "vLLM did not say which experts it used, or what it said is not valid, so the trainer's router "
+    "chooses for those tokens. rollout/unknown_routing is their share. Start the server with "
+    "--enable-return-routed-experts, or set trainer.routing_replay=false."
+)
 _MODE_WARNING = (
     "With these sampling settings vLLM's logprobs are not those of the policy, so they go unused. "
     "A temperature other than 1 needs --logprobs-mode processed_logprobs, and top-k or top-p "
@@ -44,6 +50,7 @@ class VllmEngine(Engine):
     _updates: Updates
     _watch: Watch
     _vocabulary: int
+    _routers: RouterSizes | None
 
     def __init__(self, config: Config, base: Base, *, launcher: Launcher | None = None) -> None:
         self._config = config
@@ -67,6 +74,7 @@ class VllmEngine(Engine):
             stack.push_async_callback(self._close)
             architecture = await in_thread(load_architecture, self._base.first)
             self._vocabulary = architecture.get_text_config().vocab_size
+            self._routers = await in_thread(recorded_sizes, self._config, self._base)
             await self._watch.start()
             for name, policy in self._base.items():
                 if policy.adapter:
@@ -155,8 +163,14 @@ class VllmEngine(Engine):
         sampling = _fitted(request, member)
         model, version = self._served_as(request.policy, member)
         identity, sent = member.identity, anyio.current_time()
+        start = request.routing_from
+        routing = (self._routers, start) if self._routers and start is not None else None
         with member.flying(Flight(self._pool.clock(), sampling.max_tokens)):
-            reply = await member.complete(model, request.token_ids, sampling, request.seed, version)
+            reply = await member.complete(
+                model, request.token_ids, sampling, request.seed, version, routing
+            )
+            if routing and reply.routing is None and reply.finish_reason != "abort":
+                warn_once(_ROUTING_WARNING)
             # A server that restarted answers as before, but from the weights that it started with.
             if self._updates.replace_base and not (
                 await self._updates.holds(member, sent) and member.identity == identity

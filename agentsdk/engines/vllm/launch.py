@@ -19,6 +19,7 @@ from agentsdk.config import Base, Config, EngineConfig
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import EXPANDABLE_SEGMENTS, Device, find_device, listen
 from agentsdk.models.pretrained import stored_rank, takes_images
+from agentsdk.models.routing import recorded_sizes
 
 LOOPBACK = "127.0.0.1"
 EXTENSION = "agentsdk_worker.Extension"
@@ -26,6 +27,8 @@ EXTENSION_FOLDER = Path(__file__).parent / "extension"
 
 _ADAPTER_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _SHARE_FLAG = "--gpu-memory-utilization"
+# With these arguments, vLLM refuses to start if it is also to record the experts.
+_CANNOT_RECORD = re.compile(r"(pipeline|context).parallel|kv.(transfer|offloading)|-(pp|[dp]cp)\b")
 _STOP_SECONDS = 5
 _LOG_TAIL_BYTES = 6000
 
@@ -164,6 +167,8 @@ def serve_command(config: Config, base: Base, device: Device) -> list[str]:
         arguments.append("--trust-remote-code")
     if takes_images(base.first):
         arguments.append("--language-model-only")
+    if recorded_sizes(config, base) and not _CANNOT_RECORD.search(" ".join(engine.args)):
+        arguments.append("--enable-return-routed-experts")
     # With -1, vLLM takes the longest context that fits, where the model's own limit might not.
     arguments += ["--max-model-len", str(base.context_length or -1)]
     if ranks := [stored_rank(policy, policy.lora) for policy in base.values() if policy.lora]:

@@ -1,13 +1,16 @@
 """Reads vLLM's sampling replies, and believes nothing in them. No I/O."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import orjson
 
 from agentsdk.common.limits import SERVER_REPLY, LimitError
 from agentsdk.engines.base import Ending, Generation
+from agentsdk.engines.vllm.routing import parse_routing
 from agentsdk.errors import EngineError
+from agentsdk.models.routing import RouterSizes
 
 _MINUS_INFINITY = -9999
 _ID_LIMIT = 2**31
@@ -36,7 +39,24 @@ def parse_generation(
     Example:
         generation = parse_generation(response.content, prompt=ids)
     """
-    parts = _choice_parts(body, index)
+    return _generation(_choice_parts(body, index), version, prompt)
+
+
+def parse_completion(
+    body: bytes, version: int, prompt: list[int], routing: tuple[RouterSizes, int] | None
+) -> Generation:
+    """With `routing`, also read the experts of a model of those sizes, from that token on."""
+    parts = _choice_parts(body, 0)
+    generation = _generation(parts, version, prompt)
+    if routing is None or not generation.token_ids:
+        return generation
+    run = len(prompt) + len(generation.token_ids) - 1
+    return replace(
+        generation, routing=parse_routing(parts[-1].get("routed_experts"), *routing, run)
+    )
+
+
+def _generation(parts: list[dict[str, Any]], version: int, prompt: list[int] | None) -> Generation:
     token_ids: list[int] = []
     logprobs: list[float] = []
     for part in parts:

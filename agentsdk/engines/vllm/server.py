@@ -14,11 +14,12 @@ from agentsdk.config import Sampling
 from agentsdk.engines.base import Generation
 from agentsdk.engines.vllm.replies import (
     excerpt,
-    parse_generation,
+    parse_completion,
     parse_json,
     parse_prompt_logprobs,
 )
 from agentsdk.errors import EngineError
+from agentsdk.models.routing import RouterSizes
 
 T = TypeVar("T")
 retrying = partial(with_retries, first_wait=0.02)
@@ -88,7 +89,13 @@ class Server:
         self._session: aiohttp.ClientSession | None = None
 
     async def complete(
-        self, model: str, token_ids: list[int], sampling: Sampling, seed: int, version: int = 0
+        self,
+        model: str,
+        token_ids: list[int],
+        sampling: Sampling,
+        seed: int,
+        version: int = 0,
+        routing: tuple[RouterSizes, int] | None = None,
     ) -> Generation:
         """One try. It states every field, or vLLM takes the model's `generation_config.json`."""
         request = {
@@ -103,10 +110,12 @@ class Server:
             "stop": sampling.stop,
             "stop_token_ids": sampling.stop_token_ids,
         }
+        if routing:
+            request["routed_experts_prompt_start"] = routing[1]
         # Copied, because orjson's buffer is 40 times its content and would be held until the reply.
         data = bytes(memoryview(orjson.dumps(request)))
         body = await self._fetch("POST", "/v1/completions", data)
-        return parse_generation(body, version=version, prompt=token_ids)
+        return parse_completion(body, version, token_ids, routing)
 
     async def score(self, model: str, token_ids: list[int]) -> list[float]:
         """One try at each token's logprob. vLLM must sample a token for that, which is dropped."""
