@@ -19,6 +19,12 @@ class TrainerConfig(Section):
     expert_parallel: int = Field(1, ge=1)
     """Megatron: number of ranks between which the experts of each layer are divided. They are
     tensor- or data-parallel ranks of one pipeline stage, so no further ranks are needed."""
+    context_parallel: int = Field(1, ge=1)
+    """FSDP and Megatron: number of ranks that split the tokens of each pack, for samples that are
+    too long for one device. Times `tensor_parallel`, it must divide the key-value heads."""
+    shard_size: int | None = Field(None, ge=1)
+    """FSDP: number of ranks that shard one copy of the model; by default all. Set it to the devices
+    per node to shard within each node and replicate across nodes (HSDP)."""
     device: str | None = None
     """The device type. By default the accelerator, if there is one."""
     dtype: Literal["float32", "bfloat16"] | None = None
@@ -33,7 +39,8 @@ class TrainerConfig(Section):
     set, the memory plan turns it on where needed."""
     offload_optimizer: bool = False
     """Keep AdamW's state in host memory between optimizer steps, and so also while a colocated
-    engine samples. Unless it is set, the memory plan turns it on where needed."""
+    engine samples. On Megatron, the float32 master weights go with it. Unless it is set, the
+    memory plan turns it on where needed."""
     memory_gb: float | None = Field(None, gt=0)
     """GiB per device that the memory plan may use. By default, what is free at the start."""
     fused_kernels: bool = True
@@ -53,17 +60,17 @@ class TrainerConfig(Section):
         split = self.tensor_parallel * self.pipeline_parallel
         if split > 1 and self.backend != "megatron":
             raise ValueError('tensor_parallel and pipeline_parallel need backend = "megatron"')
-        if self.workers % split:
+        if self.workers % (split * self.context_parallel):
             raise ValueError(
                 f"workers counts all ranks, so it must be a multiple of tensor_parallel × "
-                f"pipeline_parallel = {split}, and it is {self.workers}"
+                f"pipeline_parallel × context_parallel = {split * self.context_parallel}, and it "
+                f"is {self.workers}"
             )
-        if self.expert_parallel > 1 and self.backend != "megatron":
-            raise ValueError('expert_parallel needs backend = "megatron"')
-        if (stage := self.workers // self.pipeline_parallel) % self.expert_parallel:
+        if self.shard_size and self.backend != "fsdp":
+            raise ValueError('shard_size needs backend = "fsdp"')
+        if self.shard_size and self.workers % self.shard_size:
             raise ValueError(
-                f"expert_parallel = {self.expert_parallel} must divide the number of ranks in a "
-                f"pipeline stage, which is workers / pipeline_parallel = {stage}"
+                f"shard_size = {self.shard_size} does not divide workers = {self.workers}"
             )
         if self.workers > 1 and self.backend == "local":
             raise ValueError('the local back end has one rank; use "fsdp" or "megatron"')

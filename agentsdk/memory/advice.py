@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from agentsdk.config import Config, LoraConfig
 from agentsdk.memory.choices import changed, halvings
 from agentsdk.memory.estimate import Setting, engines
+from agentsdk.memory.trainer import Split
 
 Change = Mapping[str, object]
 
@@ -52,12 +54,25 @@ def _trainer_remedies(config: Config, setting: Setting) -> Iterator[Sequence[Cha
     yield [{"trainer.offload_optimizer": True}]
     sharded: dict[str, object] = {"trainer.backend": "fsdp"} if trainer.backend == "local" else {}
     yield [sharded | {"trainer.workers": trainer.workers * n} for n in _DOUBLINGS]
+    if trainer.shard_size:
+        yield [{"trainer.shard_size": trainer.workers}]
+    model_ranks = trainer.workers // Split.of(trainer).data
+    head_ranks = trainer.tensor_parallel * trainer.context_parallel
+    yield [
+        sharded
+        | {"trainer.context_parallel": trainer.context_parallel * n}
+        | {"trainer.workers": math.lcm(trainer.workers, model_ranks * n)}
+        for n in _DOUBLINGS
+        if not any(shape.splittable_heads % (head_ranks * n) for shape in setting.shapes.values())
+    ]
     if trainer.backend == "megatron":
         for key in ("tensor_parallel", "pipeline_parallel"):
             ranks = getattr(trainer, key)
             yield [
-                {f"trainer.{key}": ranks * n, "trainer.workers": max(trainer.workers, split * n)}
-                for split in [trainer.tensor_parallel * trainer.pipeline_parallel]
+                {
+                    f"trainer.{key}": ranks * n,
+                    "trainer.workers": max(trainer.workers, model_ranks * n),
+                }
                 for n in _DOUBLINGS[:3]
             ]
     else:

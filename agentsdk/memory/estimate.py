@@ -138,15 +138,13 @@ def _add_trainers(phases: Phases, config: Config, setting: Setting, tokens: int)
     bases = [base for base in config.bases() if needs_backend(config, base)]
     ranks = [Rank(config, b, setting.shapes[b.model], device, Split.of(trainer)) for b in bases]
     training = [rank for rank in ranks if rank.base.trained]  # a teacher only scores
-    kept_gradients = trainer.backend == "megatron"
-    gradients = (sum if kept_gradients else max)(rank.gradients for rank in training)
     moments = [rank.optimizer for rank in ranks]
     offloaded = trainer.offload_optimizer and device.accelerator
     copies = 1 if device.accelerator else trainer.workers  # ranks share the host's memory
     for phase in (BACKWARD, STEP, SAMPLING):
         parts = {
             "weights": sum(rank.weights for rank in ranks),
-            "gradients": gradients * (kept_gradients or phase != SAMPLING),
+            "gradients": max(rank.gradients for rank in training) * (phase != SAMPLING),
             "optimizer": max(moments) * (phase == STEP) if offloaded else sum(moments),
             "reference": sum(rank.reference for rank in ranks),
             "pack": max(rank.pack(tokens) for rank in training) * (phase == BACKWARD),

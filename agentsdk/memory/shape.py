@@ -29,6 +29,8 @@ class Shape:
     vocabulary: int
     norms_heads: bool
     can_recompute: bool
+    splittable_heads: int
+    """What tensor_parallel × context_parallel must divide."""
     linears: tuple[tuple[str, int], ...]
     """The name of each linear layer but the output, and its inputs + outputs."""
 
@@ -69,7 +71,7 @@ def _shape(model: "PreTrainedModel", config: "PreTrainedConfig") -> Shape:
     from torch import nn
     from transformers.modeling_layers import GradientCheckpointingLayer
 
-    from agentsdk.models.text import attention_heads
+    from agentsdk.models.text import attention_heads, splittable_heads
 
     modules, head = dict(model.named_modules()), model.get_output_embeddings()
     tables = {m.weight for m in modules.values() if isinstance(m, nn.Embedding) or m is head}
@@ -94,6 +96,7 @@ def _shape(model: "PreTrainedModel", config: "PreTrainedConfig") -> Shape:
         vocabulary=config.vocab_size,
         norms_heads=any(name.endswith(".q_norm") for name in modules),
         can_recompute=any(isinstance(m, GradientCheckpointingLayer) for m in modules.values()),
+        splittable_heads=splittable_heads(config) or 1,
         linears=tuple(
             (name, m.in_features + m.out_features)
             for name, m in modules.items()

@@ -31,6 +31,7 @@ class Split:
             trainer.tensor_parallel,
             trainer.pipeline_parallel,
             trainer.expert_parallel,
+            trainer.context_parallel,
         )
 
     @property
@@ -50,9 +51,8 @@ class Rank:
 
     @property
     def weights(self) -> float:
-        if self._backend == "megatron":  # a working copy, and a share of the float32 weights
-            masters = 0 if self._width == _FLOAT32 else self._trained / self.split.ranks
-            return self._width * self._held + _FLOAT32 * masters
+        if self._backend == "megatron":  # The float32 weights count as the optimizer's.
+            return self._width * self._held
         frozen = 0 if self.base.trains_all_weights else self.shape.parameters
         return self._shard(_FLOAT32 * self._trained + self._width * frozen)
 
@@ -64,7 +64,8 @@ class Rank:
 
     @property
     def optimizer(self) -> float:
-        return self._shard(_MOMENTS * self._trained)
+        masters = self._backend == "megatron" and self._width < _FLOAT32
+        return self._shard((_MOMENTS + _FLOAT32 * masters) * self._trained)
 
     @property
     def reference(self) -> float:
@@ -72,8 +73,8 @@ class Rank:
         base, shape = self.base, self.shape
         own = [name for name in base.trained if base[name].reference_source != base.model]
         copies = (base.trains_all_weights or len(own)) if self.config.algorithm.kl_coef else 0
-        if self._backend == "megatron":
-            return copies * self._width * self._held
+        if self._backend == "megatron":  # It comes from the host only while there are no gradients.
+            return 0 if self.device.accelerator else copies * self._width * self._held
         wide = shape.embeddings + shape.experts if self._autocasts else 0
         return copies * self._shard(self._width * (shape.parameters - wide) + _FLOAT32 * wide)
 
@@ -87,7 +88,9 @@ class Rank:
         kept = shape.layers * (own * stream * shape.hidden if recompute else layer)
         casts = self._width * (shape.active + shape.embeddings) if self._autocasts else 0
         in_layer = own * 3 * self._width * shape.mlp + (layer if recompute else 0)
-        at_start = casts + self._logits(tokens) + own * 3 * _FLOAT32 * shape.hidden
+        at_start = (
+            casts + self._logits(tokens // self.split.context) + own * 3 * _FLOAT32 * shape.hidden
+        )
         in_layers = self._table_gradient + in_layer + (0 if recompute else casts)
         at_end = self._table_gradient * (1 if self._lean else 3)
         return self._gathered + max(kept + max(at_start, in_layers), at_end)
@@ -104,7 +107,7 @@ class Rank:
             attention = width * (3 * shape.queries + 2 * _KEY_COPIES * shape.keys)
             return 2 * _FLOAT32 * shape.hidden + heads + attention + 2 * width * shape.mlp
         inputs = 5 if self._autocasts or not self.base.trains_all_weights else 2  # of 5 matrices
-        attention = width * (3 * shape.queries + 2 * _KEY_COPIES * shape.keys * self.split.context)
+        attention = width * (3 * shape.queries + 2 * _KEY_COPIES * shape.keys)
         mlp = width * (4 * shape.mlp + 2 * shape.experts_per_token * shape.hidden)
         return shape.hidden * (2 * norm + inputs * width) + heads + attention + mlp
 
@@ -144,7 +147,7 @@ class Rank:
 
     def _shard(self, size: float) -> float:
         on_host = self.config.trainer.offload and self.device.accelerator
-        return 0 if on_host else size / self.split.ranks
+        return 0 if on_host else size / (self.config.trainer.shard_size or self.split.ranks)
 
     @property
     def _lean(self) -> bool:

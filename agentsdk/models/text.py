@@ -1,5 +1,6 @@
 """The part of a model that reads and writes text. A model may also take images or sound."""
 
+import math
 from typing import NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedModel
@@ -18,6 +19,18 @@ def attention_heads(architecture: PreTrainedConfig) -> Heads:
     queries = getattr(config, "num_attention_heads", 0)
     size = getattr(config, "head_dim", None) or config.hidden_size // max(queries, 1)
     return Heads(queries, getattr(config, "num_key_value_heads", None) or queries, size)
+
+
+def splittable_heads(architecture: PreTrainedConfig) -> int | None:
+    """The most ranks between which every layer's key-value heads divide evenly.
+
+    None if some layers have no such heads, since they are recurrent or convolutions.
+    """
+    config = architecture.get_text_config()
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    if {"linear_attention", "conv", "mamba"} & {*(getattr(config, "layer_types", None) or ())}:
+        return None
+    return math.gcd(*(attention_heads(layer).keys for layer in layers)) or None
 
 
 def text_prefixes(model: PreTrainedModel) -> tuple[str, ...]:

@@ -11,6 +11,7 @@ from agentsdk_trainers.backends.transformers.fsdp import FsdpBackend
 from tests import parity
 from tests.accelerators import standin
 from tests.trainers.backends.megatron.ranks import Whole, on_ranks
+from tests.trainers.backends.megatron.test_ranks import off_course
 from tests.trainers.cluster.test_fsdp import OwnShare
 
 multiprocessing.set_forkserver_preload([standin.__name__, "tests.accelerators.npu.preload"])
@@ -19,6 +20,7 @@ PACKS = parity.parity_packs()
 LAYOUTS = {
     "fsdp": {},
     "fsdp-offload": {"offload": True, "activation_checkpointing": True},
+    "megatron-cp": {"backend": "megatron", "context_parallel": 2, "offload_optimizer": True},
     "megatron-dp": {"backend": "megatron"},
     "megatron-tp": {"backend": "megatron", "tensor_parallel": 2},
     "megatron-pp": {"backend": "megatron", "pipeline_parallel": 2},
@@ -66,8 +68,36 @@ def test_two_ranks_train_resume_and_export(layout, tiny_model, tmp_path):
     for trace, waits, unfused in on_ranks(tmp_path, train_resume_and_export, config, tmp_path):
         parity.assert_agrees(trace, expected)
         assert unfused == 0
-        if not config.trainer.offload:  # which sends every gradient to the host
+        if not (config.trainer.offload or config.trainer.offload_optimizer):
             assert waits <= 6 * len(PACKS)
     exported = load_file(tmp_path / "model" / "model.safetensors")
     change = {name: weight - expected.start[name] for name, weight in exported.items()}
     assert parity.distance(change, expected.change) < 1e-3
+
+
+def between_updates(config, folder):
+    """The names of the optimizer's and the reference's tensors on the device, and the trace."""
+    standin.transfer_to_npu()
+    backend = Whole(config)
+    weights = backend.weights
+    backend.weights = lambda policy: OnHost(weights(policy))
+    trace = parity.trace(backend, PACKS, folder)
+    backend.load(folder)
+    parity.step(backend, PACKS)
+    parity.step(backend, PACKS)
+    assert off_course(parity.weights_of(backend), trace) == 0
+    pieces = [*backend._state(copies=True), *backend._reference.pieces()]
+    return [piece.name for piece in pieces if piece.values.device == standin.DEVICE], trace
+
+
+def test_megatron_keeps_its_reference_and_optimizer_on_the_host(tiny_model, tmp_path):
+    def run(offload):
+        keys = {"backend": "megatron", "dtype": "bfloat16", "offload_optimizer": offload}
+        config = parity.parity_config(tiny_model(), workers=2, **keys)
+        return on_ranks(tmp_path, between_updates, config, tmp_path / str(offload))[0]
+
+    (kept, expected), (left, trace) = run(False), run(True)
+
+    assert kept and all(name.startswith(f"{parity.POLICY}.") for name in kept)
+    assert not left
+    parity.assert_agrees(trace, expected, dict.fromkeys(parity.LIMITS, 0))

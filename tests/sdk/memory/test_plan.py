@@ -88,6 +88,36 @@ def test_experts_and_context_are_divided_between_their_ranks(configure):
     assert split.pack(32_768) < 0.3 * whole.pack(32_768)
 
 
+def test_a_replica_is_sharded_between_its_own_ranks_alone(configure):
+    node, replicated = (
+        plan_for(configure("Qwen3-4B", VLLM, ON_DEVICE, *keys), 80).phases["optimizer step"]
+        for keys in (["trainer.workers=8"], ["trainer.workers=32", "trainer.shard_size=8"])
+    )
+    assert replicated == node
+
+
+def test_a_chat_that_outgrows_a_card_is_split_as_far_as_the_heads_allow(configure):
+    long_chats = (VLLM, "trainer.workers=8", "sampling.max_tokens=200000")
+    (advice,) = [
+        a
+        for a in advice_of(plan_for(configure("Qwen3-4B", *long_chats), 64))
+        if "context_parallel" in a
+    ]
+    plan_for(configure("Qwen3-4B", *long_chats, *advice.split()), 64).check()
+    one_head = configure("Qwen3-4B", *long_chats, num_key_value_heads=1)
+    with pytest.raises(ConfigError) as refusal:
+        plan_for(one_head, 64).check()
+    assert "context_parallel" not in str(refusal.value)
+
+
+def test_an_offloading_megatron_rank_keeps_only_its_bfloat16_weights_beside_an_engine(configure):
+    keys = ("trainer.backend=megatron", "trainer.offload_optimizer=true", "algorithm.kl_coef=0.1")
+    config = configure("Qwen3-4B", VLLM, *keys)
+    parts = plan_for(config, 80).phases["sampling"]
+    assert parts["weights"] == 2 * read_shape(config.bases()[0]).parameters
+    assert parts["gradients"] == parts["optimizer"] == parts["reference"] == 0
+
+
 @pytest.mark.parametrize(
     ("model", "card", "recomputes", "offloads"),
     [

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
 from agentsdk.config import Config
+from agentsdk.config.needs import needs_backend
 from agentsdk.errors import import_extra
-from agentsdk_trainers.backends.needs import needs_backend
 
 if TYPE_CHECKING:
     from agentsdk_trainers.cluster.placement import Placement
@@ -25,6 +25,12 @@ def open_placement(config: Config) -> AbstractContextManager["Placement | None"]
         for base in config.bases():
             if needs_backend(config, base):
                 check_supported(config, base)
+    if config.trainer.context_parallel > 1:
+        from agentsdk_trainers.backends.context_check import check_context_parallel
+
+        for base in config.bases():
+            if needs_backend(config, base):
+                check_context_parallel(config, base)
     import_extra("ray", "megatron" if config.trainer.backend == "megatron" else "ray")
     from agentsdk_trainers.cluster.placement import place
 

@@ -6,3 +6,4 @@ import warnings
 _NOISE = r".*Apex (is|are) not installed|full scope is deprecated|`torch\.distributed\.\w+` is dep"
 warnings.filterwarnings("ignore", _NOISE)
 warnings.filterwarnings("ignore", "`sequence_parallel` is set")  # Of experts, which are kept whole.
+warnings.filterwarnings("ignore", "TypedStorage is deprecated")

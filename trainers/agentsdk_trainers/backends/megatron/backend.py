@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from agentsdk.config import Base, Config
 from agentsdk.errors import ConfigError
-from agentsdk.models.devices import HOST, find_device
+from agentsdk.models.devices import HOST, Device, find_device
 from agentsdk.models.pretrained import load_architecture
 from agentsdk.models.weights import LocalWeights, Weights
 from agentsdk_trainers.backends.base import Loss, Scores, wait_for_ranks
@@ -64,7 +65,8 @@ class MegatronBackend:
             scores = model.scores(pack, hidden, entropy)[:2]
             return hidden, Scores(*(s.to(HOST.type).numpy() for s in scores if s is not None))
 
-        result = [_run_schedule(model, packs, finish)]
+        with _on_device(model, self._device) if reference else nullcontext():
+            result = [_run_schedule(model, packs, finish)]
         dist.broadcast_object_list(
             result,
             src=parallel_state.get_pipeline_model_parallel_last_rank(),
@@ -111,6 +113,7 @@ class MegatronBackend:
         parallel_state.initialize_model_parallel(
             self._trainer.tensor_parallel,
             self._trainer.pipeline_parallel,
+            context_parallel_size=self._trainer.context_parallel,
             expert_model_parallel_size=self._trainer.expert_parallel,
             expert_tensor_parallel_size=1,
             create_gloo_process_groups=False,
@@ -123,9 +126,12 @@ class MegatronBackend:
 
     @functools.cached_property
     def _reference(self) -> TreeModel:
+        """Its weights lie on the host, except while it scores."""
         model, reference = self._build(), self._base.first.reference()
         if reference.lora:
             raise ConfigError("On Megatron, the KL reference cannot be an adapter. Merge it first.")
+        for weight in model.parameters():
+            weight.data = weight.data.to(HOST.type)
         transfer.read_pretrained(model.pieces(), reference)
         wait_for_ranks()
         return model
@@ -139,6 +145,17 @@ class MegatronBackend:
         scalar = torch.Size()
         for name in self._model.layout.shapes:
             yield Piece(f"{self._base.name}.{name}.step", scalar, scalar, self._optimizer.steps)
+
+
+@contextmanager
+def _on_device(frozen: nn.Module, device: Device) -> Iterator[None]:
+    """The weights do not change, so the host keeps its copy and nothing is sent back."""
+    on_host = {weight: weight.data for weight in frozen.parameters()}
+    for weight, values in on_host.items():
+        weight.data = values.to(device.type)
+    yield
+    for weight, values in on_host.items():
+        weight.data = values
 
 
 def _run_schedule(
@@ -170,9 +187,9 @@ def _run_schedule(
 
 
 def _total(metrics: list[dict[str, float]]) -> dict[str, float]:
-    """Sums over all packs. The tensor-parallel ranks of a last stage all have the same ones."""
+    """Sums over all packs. A last stage's tensor and context ranks all have the same ones."""
     everyone: list[Any] = [None] * dist.get_world_size()
-    counted = parallel_state.get_tensor_model_parallel_rank() == 0
+    counted = parallel_state.get_tensor_and_context_parallel_rank() == 0
     dist.all_gather_object(everyone, metrics if counted else [])
     totals: dict[str, float] = defaultdict(float)
     for of_rank in everyone:

@@ -35,6 +35,7 @@ from agentsdk_trainers.backends.megatron.experts import (
 from agentsdk_trainers.backends.megatron.families import FAMILIES
 from agentsdk_trainers.backends.megatron.layout import Layout, Piece
 from agentsdk_trainers.packing.attention import Attention, tree_attention
+from agentsdk_trainers.packing.context import Context
 from agentsdk_trainers.packing.kernels import Kernels, checked_kernels
 from agentsdk_trainers.packing.libraries import Norm, Rotary, SwiGlu
 from agentsdk_trainers.packing.logprobs import TokenScores, chunk_rows, token_scores
@@ -59,7 +60,7 @@ class TreeModel(GPTModel):  # type: ignore[misc]
             position_embedding_type="none",
         )
         self.to(device.type)
-        self._device = device
+        self._device, self._context = device, Context(self.cp_group)
         self._vocabulary: int = architecture.vocab_size
         self._frequencies = rotary.inv_freq.repeat(2).to(device.type)
         first_layer = self.decoder.layers[0].layer_number - 1
@@ -84,13 +85,13 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         ]
 
     def forward(self, pack: Pack) -> Tensor:
-        """This stage's hidden states, [nodes / tensor_parallel, 1, hidden size]."""
-        choose = self._chooser(pack)
-        pack = _padded(pack, self.tp_group.size())
-        tokens, positions = self._tensor(pack.tokens), self._tensor(pack.positions)
+        """This stage's hidden states, [this rank's nodes, 1, hidden size]."""
+        # Sequence parallelism splits a context rank's nodes again, and evenly.
+        share = self._context.split(pack, self.tp_group.size())
+        tokens, positions = self._tensor(share.own.tokens), self._tensor(share.own.positions)
         # Megatron's own rotary table ignores position ids, and would count along the pack.
         angles = positions.view(-1, 1, 1, 1) * self._frequencies
-        attention = tree_attention(pack, self._device, self._kernels.attention)
+        attention = share.around(tree_attention(share.whole, self._device, self._kernels.attention))
         if rotary := self._kernels.rotary:
             attention = _after_rotation(attention, rotary, angles.view(1, len(tokens), -1))
         hidden: Tensor = self.decoder(
@@ -99,12 +100,17 @@ class TreeModel(GPTModel):  # type: ignore[misc]
             rotary_pos_emb=None if rotary else angles,
             # The one argument that reaches each layer's attention untouched.
             attention_bias=attention,
-            context_mask=choose,
+            context_mask=self._chooser(pack, share.nodes),
         )
         return hidden
 
     def scores(self, pack: Pack, hidden: Tensor, entropy: bool) -> TokenScores:
-        """On the last stage. Each rank scores its own slice of the vocabulary."""
+        """On the last stage, of the whole pack."""
+        share = self._context.split(pack, self.tp_group.size())
+        return share.joined(self._own_scores(share.own, hidden, entropy))
+
+    def _own_scores(self, pack: Pack, hidden: Tensor, entropy: bool) -> TokenScores:
+        """Each tensor-parallel rank scores its own slice of the vocabulary."""
         weight = self.output_layer.weight
         weight = self.shared_embedding_or_output_weight() if weight is None else weight
         owners, targets = np.divmod(pack.targets, len(weight))
@@ -119,13 +125,10 @@ class TreeModel(GPTModel):  # type: ignore[misc]
         )
         return _joined(scores, self._tensor(owners)) if len(owners) else scores
 
-    def _chooser(self, pack: Pack) -> Choose | None:
-        """A router sees this rank's share of the padded pack."""
-        if not self.replay:
-            return None
-        size, ranks = len(pack.tokens), self.tp_group.size()
-        nodes = np.pad(np.arange(size), (0, -size % ranks), constant_values=-1)
-        return self.replay.chooser(pack, np.split(nodes, ranks)[self.tp_group.rank()])
+    def _chooser(self, pack: Pack, nodes: Ints) -> Choose | None:
+        """A router sees this tensor-parallel rank's part of the nodes."""
+        parts = np.split(nodes, self.tp_group.size())
+        return self.replay.chooser(pack, parts[self.tp_group.rank()]) if self.replay else None
 
     def _tensor(self, values: Ints) -> Tensor:
         return torch.tensor(values, device=self._device.type)
@@ -231,6 +234,7 @@ def _transformer_config(
         tensor_model_parallel_size=trainer.tensor_parallel,
         sequence_parallel=trainer.tensor_parallel > 1,
         pipeline_model_parallel_size=trainer.pipeline_parallel,
+        context_parallel_size=trainer.context_parallel,
         variable_seq_lengths=True,
         moe_token_dispatcher_type="alltoall",  # The default refuses variable lengths.
         # Add the gradients of packs and ranks, where Megatron would average them.
@@ -238,16 +242,4 @@ def _transformer_config(
         finalize_model_grads_func=finalize_model_grads,
         **FAMILIES[architecture.model_type].settings,
         **expert_settings(architecture, trainer.expert_parallel),
-    )
-
-
-def _padded(pack: Pack, multiple: int) -> Pack:
-    """Sequence parallelism splits the nodes evenly. The added ones are roots that nothing sees."""
-    size, extra = len(pack.tokens), -len(pack.tokens) % multiple
-    return dataclasses.replace(
-        pack,
-        tokens=np.pad(pack.tokens, (0, extra)),
-        parents=np.pad(pack.parents, (0, extra), constant_values=-1),
-        positions=np.pad(pack.positions, (0, extra)),
-        ends=np.concatenate([pack.ends, size + 1 + np.arange(extra)]),
     )

@@ -13,6 +13,7 @@ from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor
 
 from agentsdk.config.algorithm import OptimConfig
+from agentsdk.models.devices import HOST
 from agentsdk_trainers.backends.megatron.layout import Piece
 from agentsdk_trainers.backends.megatron.model import TreeModel
 from agentsdk_trainers.backends.moments import MOMENTS, moments_on_device, zero_moment
@@ -45,20 +46,33 @@ class ShardedAdamW:
         self.steps = torch.zeros(())
         for _, _, master, _, adam in self._shards():
             adam.state[master] = {key: zero_moment(master, offload) for key in MOMENTS}
+        self._leave_device()
 
     def zero_grad(self) -> None:
+        self.replica.restore_grad_buffers(synchronize=False)
         self.replica.zero_grad_buffer()
 
     @torch.no_grad()
     def step(self, lr: float) -> float:
         """Gives the norm before clipping. Megatron's own `step` applies a non-finite gradient."""
+        for _, weight, master, _, _ in self._shards():
+            master.data = master.data.to(weight.device)
         self._megatron.prepare_grads()
         norm: float = self._megatron.get_grad_norm()
         if math.isfinite(norm):
             for part in self._parts:
                 self._step_part(part, lr, norm)
             self.steps += 1
+        self._leave_device()
         return norm
+
+    def _leave_device(self) -> None:
+        """Between updates, an engine and the KL reference can use this memory."""
+        for _, weight, master, _, _ in self._shards():
+            master.grad = None
+            if self._offload and master.dtype != weight.dtype:  # or else it is the weight itself
+                master.data = master.data.to(HOST.type)
+        self.replica.offload_grad_buffers(synchronize=False, empty_cache=False)
 
     def _step_part(self, part: Any, lr: float, norm: float) -> None:
         if norm > self._max_grad_norm:

@@ -1,15 +1,18 @@
-"""The local back end with its weights, gradients and optimizer state sharded over all ranks."""
+"""The local back end with its weights, gradients and optimizer state sharded between ranks."""
 
+import functools
 import warnings
 from collections import Counter
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
+    FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
@@ -19,9 +22,12 @@ from torch.distributed.tensor import DTensor
 from agentsdk.config import Base, Config
 from agentsdk.models.devices import HOST
 from agentsdk.models.loading import load_model
-from agentsdk_trainers.backends.base import wait_for_ranks
+from agentsdk_trainers.backends.base import Loss, wait_for_ranks
+from agentsdk_trainers.backends.context_check import check_context_parallel, unsplittable
 from agentsdk_trainers.backends.transformers.local import LocalBackend
 from agentsdk_trainers.backends.transformers.pack_model import PackModel
+from agentsdk_trainers.packing.context import Context
+from agentsdk_trainers.packing.pack import Pack
 
 # In its stored type a model is only mapped from its files, so it takes no memory of this process.
 _AS_STORED: Any = "auto"
@@ -33,21 +39,37 @@ class FsdpBackend(LocalBackend):
     collective = True
 
     def __init__(self, config: Config, base: Base) -> None:
-        self.data_rank, self.data_size = dist.get_rank(), dist.get_world_size()
+        check_context_parallel(config, base)
+        split = config.trainer.context_parallel
+        self.data_rank, self.data_size = dist.get_rank() // split, dist.get_world_size() // split
+        self._context = Context()  # until the check at start has shown that trees run
         # Scores are views of one tensor, and no loss changes them in place.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
         super().__init__(config, base)
         self.model = None
+        if split > 1:
+            if not self.shares_prefixes:
+                raise unsplittable(base, "this model cannot run a prefix tree")
+            self._context = self._packed.context = Context(dist.new_subgroups(split)[0])
 
     def _load(self, base: Base) -> PackModel:
         model = load_model(base, HOST, _AS_STORED, self.config.seed)
         packed = self._for_packs(model)
-        packed.lean = False
+        packed.lean, packed.context = False, self._context
         # The root takes the embeddings and the output layer, which may be one tensor.
         for unit in [*packed.layers, packed]:
             self._shard(unit)
         wait_for_ranks()
         return packed
+
+    @functools.cached_property
+    def _mesh(self) -> DeviceMesh:
+        """Neighbouring ranks, which lie on one node, share a copy of the model."""
+        ranks = dist.get_world_size()
+        if (shards := self.config.trainer.shard_size or ranks) == ranks:
+            return init_device_mesh(self.device.type, (ranks,))
+        shape, names = (ranks // shards, shards), ("replica", "shard")
+        return init_device_mesh(self.device.type, shape, mesh_dim_names=names)
 
     def _shard(self, unit: nn.Module) -> None:
         for weight in unit.parameters():
@@ -56,7 +78,7 @@ class FsdpBackend(LocalBackend):
         offload = CPUOffloadPolicy(pin_memory=self.device.accelerator)
         sharded = fully_shard(
             unit,
-            mesh=init_device_mesh(self.device.type, (self.data_size,)),
+            mesh=self._mesh,
             reshard_after_forward=True,
             mp_policy=MixedPrecisionPolicy(self.dtype, torch.float32, cast_forward_inputs=False),
             offload_policy=offload if self.config.trainer.offload else OffloadPolicy(),
@@ -65,9 +87,21 @@ class FsdpBackend(LocalBackend):
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
 
+    def _backward(self, policy: str, packs: Iterable[Pack], loss: Loss) -> dict[str, float]:
+        # Waiting for the last pack keeps the gradient on the device, which offloading is to avoid.
+        in_turn = packs if self.config.trainer.offload else self._syncing_last(list(packs))
+        return super()._backward(policy, in_turn, loss)
+
+    def _syncing_last(self, packs: list[Pack]) -> Iterator[Pack]:
+        """Replicas lie on other nodes, so they add their gradients only once, after all packs."""
+        for number, pack in enumerate(packs, 1):
+            cast(FSDPModule, self._packed).set_requires_all_reduce(number == len(packs))
+            yield pack
+
     def _total(self, metrics: dict[str, float]) -> dict[str, float]:
-        of_ranks: list[Any] = [None] * self.data_size
-        dist.all_gather_object(of_ranks, metrics)
+        """The ranks that split a pack all have the metrics of the whole of it."""
+        of_ranks: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(of_ranks, {} if self._context.rank else metrics)
         totals: Counter[str] = Counter()
         for of_rank in of_ranks:
             totals.update(of_rank)

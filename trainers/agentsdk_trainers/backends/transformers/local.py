@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
@@ -114,7 +114,7 @@ class LocalBackend:
         """The tensor of which this rank holds a shard."""
         return tensor
 
-    def _backward(self, policy: str, packs: Sequence[Pack], loss: Loss) -> dict[str, float]:
+    def _backward(self, policy: str, packs: Iterable[Pack], loss: Loss) -> dict[str, float]:
         totals: dict[str, float] = defaultdict(float)
         recompute = self.config.trainer.activation_checkpointing
         with use_policy(self._packed.model, policy), self._packed.running(recompute=recompute):

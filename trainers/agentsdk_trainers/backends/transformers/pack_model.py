@@ -22,6 +22,7 @@ from agentsdk.models.steering import Ancestry, prepare_steering, steering
 from agentsdk_trainers.backends.transformers.fusion import fused_forwards
 from agentsdk_trainers.backends.transformers.lean import saving_memory
 from agentsdk_trainers.packing.attention import tree_attention
+from agentsdk_trainers.packing.context import Context, Share
 from agentsdk_trainers.packing.kernels import Kernels, checked_kernels
 from agentsdk_trainers.packing.logprobs import TokenScores, chunk_rows, token_scores
 from agentsdk_trainers.packing.pack import Ints, Pack
@@ -29,10 +30,10 @@ from agentsdk_trainers.packing.replay import Replay
 
 
 class _PackAncestry(Ancestry):
-    def __init__(self, pack: Pack, device: Device, kernels: Kernels) -> None:
+    def __init__(self, share: Share, device: Device, kernels: Kernels) -> None:
         super().__init__()
-        self._pack, self._device = pack, device
-        self._attention = tree_attention(pack, device, kernels.attention)
+        self._pack, self._device = share.whole, device
+        self._attention = share.around(tree_attention(share.whole, device, kernels.attention))
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
@@ -66,6 +67,8 @@ class PackModel(nn.Module):
         self.as_tree = True
         self.lean = not device.accelerator
         """Whether to use `saving_memory`, which needs weights that are whole at all times."""
+        self.context = Context()
+        """The ranks that split each tree between them."""
         self.last_tree: Ancestry | None = None
         prepare_steering(model)
         measure = not (deterministic or device.accelerator)
@@ -105,20 +108,24 @@ class PackModel(nn.Module):
             yield
 
     def forward(self, pack: Pack, entropy: bool = False) -> TokenScores:
+        share = self.context.split(pack)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             with ExitStack() as stack:
                 lean = self.lean and torch.is_grad_enabled()
                 weights = stack.enter_context(saving_memory(self.model)) if lean else {}
-                hidden, output_type = (self._run_tree if self.as_tree else self._run_padded)(pack)
+                hidden, output_type = (
+                    self._run_tree(pack, share) if self.as_tree else self._run_padded(pack)
+                )
             head = functools.partial(self._logits, output_type, weights)
-            return token_scores(head, hidden, pack, rows=self._rows, entropy=entropy)
+            scores = token_scores(head, hidden, share.own, rows=self._rows, entropy=entropy)
+        return share.joined(scores)
 
-    def _run_tree(self, pack: Pack) -> tuple[Tensor, type]:
-        self.last_tree = _PackAncestry(pack, self.device, self.kernels)
-        self._route(pack, np.arange(len(pack.tokens)))
+    def _run_tree(self, pack: Pack, share: Share) -> tuple[Tensor, type]:
+        self.last_tree = _PackAncestry(share, self.device, self.kernels)
+        self._route(pack, share.nodes)
         output = self.model.get_decoder()(
-            input_ids=self._tensor(pack.tokens[None]),
-            position_ids=self._tensor(pack.positions[None]),
+            input_ids=self._tensor(share.own.tokens[None]),
+            position_ids=self._tensor(share.own.positions[None]),
             use_cache=False,
             ancestry=self.last_tree,
         )

@@ -1,5 +1,0 @@
-"""For `cluster`."""
-
-from agentsdk.config.needs import needs_backend
-
-__all__ = ["needs_backend"]
