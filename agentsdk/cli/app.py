@@ -189,15 +189,24 @@ def doctor(
         float | None,
         typer.Option(metavar="GIB", min=0.1, help="Plan the memory for accelerators of this size."),
     ] = None,
+    device: Annotated[
+        bool, typer.Option("--device", help="Check and time this device on a random model.")
+    ] = False,
 ) -> None:
     """Show versions and devices, and check that the parts of a config fit together."""
     from agentsdk.cli import display
     from agentsdk.commands.doctor import diagnose, for_card
 
-    config = _config(settings) if settings or card else None
+    if device:
+        from agentsdk_trainers.device_check import check_device
+
+        findings = check_device(settings or ())
+    else:
+        config = _config(settings) if settings or card else None
+        findings = diagnose(for_card(config, card) if config and card else config)
     healthy = True
     with display.warnings():
-        for finding in diagnose(for_card(config, card) if config and card else config):
+        for finding in findings:
             verdict = "ok  " if finding.ok else "FAIL"
             print(display.printable(f"{verdict}  {finding.name}: {finding.detail}"), flush=True)
             healthy = healthy and finding.ok

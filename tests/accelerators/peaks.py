@@ -102,7 +102,10 @@ def _transformers(config):
 
 
 def _megatron(config):
+    from megatron.core.distributed import DistributedDataParallel
+
     from agentsdk_trainers.backends.megatron import backend as megatron
+    from agentsdk_trainers.backends.megatron import model
     from agentsdk_trainers.backends.megatron.cpu import adapt_megatron
 
     def open_backend(base):
@@ -116,5 +119,7 @@ def _megatron(config):
     adapt_megatron()
     FakeTensor.type = lambda weight: torch.Tensor.type(weight).replace("torch.", "torch.cuda.")
     megatron.transfer.read_pretrained, megatron.find_device = mock.Mock(), lambda _: ACCELERATOR
+    # These collectives work in place, and have no version for fake tensors.
+    DistributedDataParallel.start_param_sync = model.finalize_model_grads = lambda *a, **k: None
     dist.all_gather_object = same_everywhere
     return open_backend

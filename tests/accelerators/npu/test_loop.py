@@ -3,10 +3,13 @@
 from pathlib import Path
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from agentsdk_trainers import train
 from agentsdk_trainers.backends.transformers.local import LocalBackend
+from agentsdk_trainers.device_check import workload
+from agentsdk_trainers.device_check.checks import check_gradient, check_kernels
 from tests import parity
 from tests.trainers.loop.toy import Pair, hard_to_resume, history, toy_config, weight_gap
 
@@ -52,3 +55,34 @@ def test_the_host_waits_a_few_times_for_each_pack(tiny_model, counts):
     assert shallow == waits(4)
     assert shallow["to_host"] <= len(packs) + 2  # the loss's metric, and the gradient's norm
     assert shallow["to_device"] <= 12 * len(packs)
+
+
+def test_an_offloaded_optimizer_gives_the_same_steps(tiny_model, tmp_path):
+    def two_steps(offload):
+        config = parity.parity_config(tiny_model(), offload_optimizer=offload)
+        backend = LocalBackend(config, config.bases()[0])
+        parity.step(backend, packs)
+        backend.save(tmp_path / str(offload))
+        backend.load(tmp_path / str(offload))
+        parity.step(backend, packs)
+        places = {t.device.type for key, t in backend._state().items() if "exp_avg" in key}
+        return places, [weight.tolist() for weight in parity.weights_of(backend).values()]
+
+    packs = parity.parity_packs()[:1]
+    (on_host, offloaded), (on_device, kept) = two_steps(True), two_steps(False)
+    assert (on_host, on_device) == ({"cpu"}, {"npu"}) and offloaded == kept
+
+
+def test_the_reference_is_held_in_bfloat16_and_scores_as_the_policy_does(tiny_model):
+    config, packs = parity.parity_config(tiny_model("qwen2")), parity.parity_packs()[:1]
+    backend = LocalBackend(config, config.bases()[0])
+    [own], [reference] = (backend.score("default", packs, reference=way) for way in (False, True))
+    held = backend._references["default"].model.model.layers[0].mlp.up_proj.weight
+    assert held.dtype == torch.bfloat16 and own.logprobs.tolist() == reference.logprobs.tolist()
+
+
+def test_the_device_check_reports_each_kernel(tmp_path, monkeypatch):
+    monkeypatch.setattr(workload, "QWEN3_06B", workload.SMALL)
+    work = workload.Workload.create(tmp_path, [])
+    assert check_kernels(work).count("equals the plain path") == 4
+    assert "in torch.bfloat16" in check_gradient(work)
