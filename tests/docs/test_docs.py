@@ -44,9 +44,21 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_table_of_keys_is_current():
-    maker = runpy.run_path(str(ROOT / "docs" / "make_configuration.py"))
-    assert maker["PAGE"].read_text() == maker["page"](), "run docs/make_configuration.py"
+@pytest.mark.parametrize("script", ["make_configuration.py", "make_api.py"])
+def test_a_generated_page_is_current(script):
+    maker = runpy.run_path(str(ROOT / "docs" / script))
+    is_current = maker["PAGE"].read_text(encoding="utf-8") == maker["page"]()
+    assert is_current, f"run docs/{script}"
+
+
+def test_the_api_reference_has_every_public_name_with_its_arguments():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    public = [name for package in PUBLIC for name in importlib.import_module(package).__all__]
+    assert sorted(re.findall(r"^### `(\w+)`", page, re.MULTILINE)) == sorted(public)
+    grade = page.partition("#### `Agent.grade`")[2].partition("####")[0]
+    assert "async def grade(self, reply: Reply | str, **fields: object) -> Reward" in grade
+    assert "- `reply`: " in grade
+    assert "await self.grade(" in grade
 
 
 @pytest.mark.parametrize(
