@@ -1,8 +1,10 @@
+import ast
 import importlib
 import re
 import runpy
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -42,6 +44,30 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_index_lists_every_page():
+    index = (ROOT / "docs" / "README.md").read_text()
+    pages = {page.name for page in PAGES} - {"README.md"}
+    assert pages - set(re.findall(r"\]\(([^)#]+)", index)) == set()
+
+
+def test_the_troubleshooting_page_quotes_real_messages():
+    def text(node):
+        return node.value if isinstance(node, ast.Constant) else "…"
+
+    messages = "\n".join(
+        "".join(map(text, getattr(node, "values", [node])))
+        for package in (agentsdk, agentsdk_trainers)
+        for file in Path(package.__file__).parent.rglob("*.py")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.JoinedStr)
+        or (isinstance(node, ast.Constant) and isinstance(node.value, str))
+    )
+    page = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
+    quotes = re.findall(r'^\| "(.+?)" \|', page, re.MULTILINE)
+    assert quotes
+    assert [quote for quote in quotes if quote not in messages] == []
 
 
 @pytest.mark.parametrize("script", ["make_configuration.py", "make_api.py"])
