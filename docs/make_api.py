@@ -9,7 +9,7 @@ from pathlib import Path
 
 import docstring_parser
 
-from agentsdk import Chat, Config, Team
+from agentsdk import Agent, Chat, Config, Team
 from agentsdk_trainers import Run
 
 PAGE = Path(__file__).with_name("api.md")
@@ -73,6 +73,9 @@ def class_entry(name, kind):
         yield signature(kind.__init__)
     attributes = [] if kind is Config else attributes_of(kind)
     yield from described(kind.__doc__, [(n, d) for n, d in attributes if d and n[0] != "_"])
+    if issubclass(kind, Agent) and kind is not Agent and "Options" in vars(kind):
+        yield "It takes these `agent_options`:"
+        yield code(textwrap.dedent(inspect.getsource(kind.Options)).strip())
     for member in vars(kind):
         method = getattr(kind, member, None)
         has_example = inspect.isroutine(method) and "Example:" in (method.__doc__ or "")

@@ -28,7 +28,7 @@ class SearchAgent(Agent):
 
     Example:
         options = {"corpus": "passages.jsonl", "passages": 2}
-        agentsdk.train({**config, "agent_options": options}, agent=SearchAgent)
+        agentsdk_trainers.train({**config, "agent_options": options}, agent=SearchAgent)
     """
 
     class Options(BaseModel):
