@@ -272,14 +272,16 @@ class Chat(Transcript):
 
     def _token_policy(self, feature: str) -> Policy:
         if isinstance(self._policy, ApiPolicy):
-            raise ConfigError(f"{self.role!r} is played through an api, which has no {feature}.")
+            raise ConfigError(
+                f"{self.role!r} is played by an `api` policy, which does not support {feature}."
+            )
         return self._policy
 
     def _require_idle(self) -> None:
         if self._replying:
             raise RuntimeError(
-                f"The chat of {self.role!r} is waiting for a reply. "
-                "To sample side by side, fork it first or open several chats."
+                f"The chat of {self.role!r} is waiting for a reply. To sample several replies at "
+                "once, fork it first or open several chats."
             )
 
 

@@ -51,7 +51,10 @@ def find_reward(config: Config, data_source: object) -> Callable[..., Any]:
     if data_source in REWARDS.names():
         return REWARDS.resolve(str(data_source))
     if data_source is not None:
-        warn_once(f"No reward is named like the data_source {data_source!r}, so 'math' grades it.")
+        warn_once(
+            f"There is no reward with the name of the data_source {data_source!r}, so 'math' "
+            "grades it."
+        )
     return REWARDS.resolve("math")
 
 

@@ -118,13 +118,14 @@ class LiveRollout:
         await anyio.lowlevel.checkpoint()
         if self.without_room[chat_id] == 2:
             warn_once(
-                "An agent asked a chat for a reply again after its context was full, so it may be "
-                'scoring empty replies. Stop where a reply has the finish_reason "context".'
+                "An agent asked a chat for a reply again after its context was full, so it may "
+                "be scoring empty replies. End the loop when a reply has the finish_reason "
+                '"context".'
             )
         if self.without_room[chat_id] > _MAX_REPLIES_WITHOUT_ROOM:
             raise RuntimeError(
-                f"The agent keeps asking {chat_id} for a reply, though its context is full. "
-                'Stop where the reply is empty: a chat gives the finish_reason "context".'
+                f"The agent keeps asking {chat_id} for a reply, though its context is full. End "
+                'the loop when a reply is empty and has the finish_reason "context".'
             )
 
 

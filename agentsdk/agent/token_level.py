@@ -39,13 +39,15 @@ class TokenLevel:
     def policy(self, role: str) -> Policy:
         policy = self._scope.rollout.runner.policy_for(role)
         if not isinstance(policy, Policy):
-            raise ConfigError(f"The role {role!r} is played through an api, which takes no ids.")
+            raise ConfigError(
+                f"The role {role!r} is played by an `api` policy, which does not accept token ids."
+            )
         return policy
 
     async def generate(self, role: str, ids: list[int], sampling: Sampling) -> Generation:
         policy, rollout = self.policy(role), self._scope.rollout
         if not ids:
-            raise ValueError("generate needs at least one token to go on from.")
+            raise ValueError("generate needs at least one token in its prompt.")
         if len(ids) >= policy.context_length:
             await rollout.note_no_room(self._scope.path + role)
             return Generation([], [], "length", [])
@@ -80,12 +82,14 @@ class TokenLevel:
             if train_it and place not in in_turns:
                 raise ValueError(
                     f"The loss mask is 1 at token {place}, but generate did not sample that token "
-                    "after these very ids. Was text decoded and encoded again, or the start cut?"
+                    "after exactly these ids. Check whether text was decoded and encoded again, "
+                    "or the start of the sequence was cut off."
                 )
         if train and not sample.turns and not self._scope.rollout.without_room:
             warn_once(
-                f"A sample of the role {role!r} trains nothing: no reply of generate follows "
-                "the very ids of its prompt. Was text decoded and encoded again, or the start cut?"
+                f"A sample of the role {role!r} trains nothing: it holds no reply of generate "
+                "after exactly the ids of that reply's prompt. Check whether text was decoded "
+                "and encoded again, or the start of the sequence was cut off."
             )
         chat = Transcript(chat_id, role, train, [sample])
         self._scope.children.append(chat)

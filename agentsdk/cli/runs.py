@@ -73,7 +73,7 @@ def serve(
     overrides: Overrides = None,
     step: StepOption = None,
     host: Annotated[
-        str, typer.Option(help="Any but a loopback address needs a key in AGENTSDK_API_KEY.")
+        str, typer.Option(help="Every address except loopback needs a key in AGENTSDK_API_KEY.")
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     max_requests: Annotated[int, typer.Option(min=1, help="Requests in progress at once.")] = 256,

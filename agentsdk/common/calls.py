@@ -126,7 +126,7 @@ class Calls:
         for service, began in self._open.values():  # oldest first
             waits.setdefault(service, 0 if service.local else anyio.current_time() - began)
         lost = {s: self._wasted[s] + waits.get(s, 0) for s in (*self._wasted, *waits)}
-        message = f"The rollout passed rollout.timeout, {seconds:g} s"
+        message = f"The rollout took longer than rollout.timeout, {seconds:g} s"
         if sum(lost.values()) <= _WASTED_SHARE * seconds:
             return Failure("timeout", f"{message}, {place}.")
         service = max(lost, key=lost.__getitem__)

@@ -91,7 +91,10 @@ class AlgorithmConfig(Section):
         if self.importance_mask and self.importance == "none":
             raise ValueError('importance_mask needs importance = "token" or "sequence"')
         if self.importance_mask and not self.importance_mask[0] < 1 < self.importance_mask[1]:
-            raise ValueError("importance_mask is a bound below 1 and one above, such as [0.5, 5]")
+            raise ValueError(
+                "importance_mask needs a lower bound below 1 and an upper bound above 1, such as "
+                "[0.5, 5]"
+            )
         return self
 
 

@@ -56,7 +56,10 @@ class DataConfig(Section):
         if info.field_name == "eval" and isinstance(source, Mapping) and source:
             for name in source:
                 if not re.fullmatch(r"[\w-]+", str(name)):
-                    raise ValueError(f"a set's name has letters, digits, - and _, not {name!r}")
+                    raise ValueError(
+                        "a set's name may contain only letters, digits, - and _, so it cannot be "
+                        f"{name!r}"
+                    )
             return {str(name): _files_or_rows(rows) for name, rows in source.items()}
         return None if source is None else _files_or_rows(source)
 

@@ -78,7 +78,7 @@ class EngineConfig(Section):
         if self.url and self.command:
             raise ValueError("url uses running servers and command starts new ones: set only one")
         if self.deterministic and (self.url or self.command):
-            raise ValueError("only the embedded engine is deterministic: drop url and command")
+            raise ValueError("only the embedded engine is deterministic: remove url and command")
         return self
 
 

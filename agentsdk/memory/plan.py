@@ -145,10 +145,11 @@ class MemoryPlan:
         )
         less = round(0.8 * min(peak(self.phases) / USABLE, self.setting.memory.free) / GIB, 1)
         return (
-            f"The memory plan was too hopeful: {self.describe()}\n"
+            f"The run needed more memory than its plan estimated: {self.describe()}\n"
             f"{_listed('Each of these saves memory in training:', changes)}"
-            "In sampling, lower engine.memory_share for vLLM, or else engine.cache_gb. "
-            f"A shorter context_length helps too, and trainer.memory_gb={less} plans for less."
+            "If it happened during sampling, lower engine.memory_share for vLLM, or else "
+            "engine.cache_gb. A shorter context_length helps too, and "
+            f"trainer.memory_gb={less} makes the plan use less memory."
         )
 
     def _on_device(self) -> str:

@@ -96,7 +96,7 @@ class ApiPolicy:
 def checked_sampling(params: Mapping[str, Any], overrides: Mapping[str, Any]) -> Sampling:
     if not isinstance(params, Mapping):
         raise TypeError(
-            f"A reply takes sampling_params, not {params!r:.80}. To say something, use chat.add."
+            f"A reply takes sampling_params, not {params!r:.80}. To add a message, use chat.add."
         )
     try:
         return Sampling(**{**params, **overrides})
@@ -118,5 +118,7 @@ def context_length(policy: PolicyConfig) -> int:
     model = load_architecture(policy).get_text_config()
     limit: int | None = getattr(model, "max_position_embeddings", None)
     if not limit:
-        raise ConfigError(f"{policy.model} states no context length. Set context_length.")
+        raise ConfigError(
+            f"{policy.model} does not give a context length in its config. Set context_length."
+        )
     return limit

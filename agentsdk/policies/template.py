@@ -214,6 +214,6 @@ def _refuse_run_folder(model: Path) -> None:
         raise ConfigError(f"{model} is a run folder. Its model is {model / 'model'}.")
     if not model.exists() and model.name == "model" and (model.parent / _RUN_MARKER).is_file():
         raise ConfigError(
-            f"There is no {model}: a run writes its model when it reaches `steps`. "
-            "Resume it, or train again with steps= its last saved step."
+            f"There is no {model}: a run writes its model when it reaches `steps`. Resume the "
+            "run, or get the model of its last checkpoint with `agentsdk export`."
         )

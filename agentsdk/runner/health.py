@@ -88,7 +88,10 @@ def check_roles(rollouts: Sequence[Rollout], config: Config) -> None:
     for name, policy in config.all_policies().items():
         for role in set(policy.roles) - played - {config.algorithm.teacher}:
             hint = did_you_mean(role, played)
-            warn_once(f"The policy {name!r} plays the role {role!r}, which no chat had.{hint}")
+            warn_once(
+                f"The policy {name!r} plays the role {role!r}, but the agent opened no chat with "
+                f"that role.{hint}"
+            )
 
 
 def _warn_of_silent_roles(rollouts: Sequence[Rollout], config: Config) -> None:
@@ -122,7 +125,7 @@ def _troubles(rollouts: Sequence[Rollout]) -> Iterator[tuple[str, int, str]]:
             yield kind, 1, warning
         error = rollout.error or ""
         if rollout.engine_failed:
-            yield "outage", 1, f"A rollout was left out for a service's fault: {_last_line(error)}"
+            yield "outage", 1, f"A rollout was left out after a service failed: {_last_line(error)}"
         elif rollout.status == "timeout":
             yield "timeout", 1, error
         elif rollout.status == "failed":

@@ -71,7 +71,10 @@ class Lifespan:
         if not await self._settles_within(slow) and slow < limit:
             logger.warning(f"{self._name} is still opening after {slow:g} s, {self._user.place()}.")
         if not await self._settles_within(limit - slow):
-            return f"its lifespan passed rollout.setup_timeout, {limit:g} s, {self._user.place()}."
+            return (
+                f"its lifespan took longer than rollout.setup_timeout, {limit:g} s, "
+                f"{self._user.place()}."
+            )
         if not self._opened.done():
             return describe_error(self._user.error or asyncio.CancelledError())
         return None

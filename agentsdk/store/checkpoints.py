@@ -72,8 +72,8 @@ class Checkpoints:
             return checkpoint
         if problems:
             raise RunError(
-                f"This run has no whole checkpoint left. {' '.join(problems)} "
-                "Restore one, or set out= to a new folder to start over."
+                f"This run has no undamaged checkpoint left. {' '.join(problems)} Restore one, or "
+                "set out= to a new folder to start over."
             )
         return None
 

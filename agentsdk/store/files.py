@@ -31,8 +31,8 @@ def writing(path: Path) -> Iterator[None]:
     except BaseException as error:  # what torch.distributed.checkpoint raises is no Exception
         if _is_disk_full(error, path):
             raise RunError(
-                f"The disk is full, so {path} was not written. All that was saved before is "
-                "whole. Make room, then run the same command to go on."
+                f"The disk is full, so {path} was not written. Earlier results are undamaged. "
+                "Free some space, then run the same command to resume."
             ) from error
         if isinstance(error, OSError):
             raise RunError(f"Cannot write {path}: {error}") from error

@@ -52,7 +52,7 @@ def _parse(line: bytes, path: Path, number: int) -> dict[str, Any]:
     try:
         values = json.loads(line)
     except ValueError as error:
-        raise Damaged(f"{path}, line {number}, is not JSON. Mend or delete the line.") from error
+        raise Damaged(f"{path}, line {number}, is not JSON. Fix or delete the line.") from error
     if not isinstance(values, dict) or not isinstance(values.get("step"), int):
-        raise Damaged(f"{path}, line {number}, has no step. Mend or delete the line.")
+        raise Damaged(f"{path}, line {number}, has no step. Fix or delete the line.")
     return values

@@ -98,7 +98,10 @@ class McpServer:
 
     async def _session(self, starting: bool) -> _Session:
         if self._closed:
-            raise RuntimeError(f"A tool of the MCP server {self._label} was called after its end.")
+            raise RuntimeError(
+                f"A tool of the MCP server {self._label} was called after its connection was "
+                "closed."
+            )
         if not self._sessions or self._sessions[-1].lost:
             self._sessions = [session for session in self._sessions if not session.task.done()]
             self._sessions.append(_Session(self._connect, self._start_timeout))

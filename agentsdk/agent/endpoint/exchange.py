@@ -108,7 +108,7 @@ def _joined(parts: object) -> object:
         return "" if parts is None else parts
     texts = [p.get("text", p.get("refusal")) if isinstance(p, dict) else p for p in parts]
     if not all(isinstance(text, str) for text in texts):
-        raise ValueError("only text can be read, and no image, audio or file")
+        raise ValueError("only text is supported, and not images, audio or files")
     return "".join(map(str, texts))
 
 

@@ -108,7 +108,7 @@ class EmbeddedEngine(Engine):
         if not gap < (0.01 if self._config.trainer.dtype == "float32" else 0.25):
             raise RunError(
                 f"The embedded engine and the trainer do not hold the same model for {policy!r}: "
-                f"their logprobs differ by {gap:.3g} a token."
+                f"their logprobs differ by {gap:.3g} per token."
             )
 
     @asynccontextmanager

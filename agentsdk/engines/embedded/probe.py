@@ -58,7 +58,10 @@ def choose_decoder(model: nn.Module, dtype: torch.dtype, settings: EngineConfig)
     cached = plain(use_cache=True)
     if (fault := _first_fault(cached, [matches])) is None:
         return cached
-    warn_once(f"{name} cannot use its cache ({fault}), so each token runs the whole sequence.")
+    warn_once(
+        f"{name} cannot use its cache ({fault}), so the whole sequence is computed again for each "
+        "token, which is slow."
+    )
     return uncached
 
 
@@ -101,7 +104,9 @@ def _has_known_layers(decoder: BatchedDecoder) -> None:
     if others := kinds - {"full_attention", "sliding_attention", *_RECURRENT_LAYERS}:
         raise NotImplementedError(f"it has layers of type {', '.join(sorted(others))}")
     if kinds & _RECURRENT_LAYERS and decoder.deterministic:
-        raise NotImplementedError("its recurrent layers round by how the tokens are batched")
+        raise NotImplementedError(
+            "the rounding in its recurrent layers depends on how tokens are batched"
+        )
     if getattr(decoder.model, "_is_stateful", False) and not kinds & _RECURRENT_LAYERS:
         raise NotImplementedError("it has recurrent layers")
 

@@ -37,9 +37,9 @@ _ROUTING_WARNING = (
     "--enable-return-routed-experts, or set trainer.routing_replay=false."
 )
 _MODE_WARNING = (
-    "With these sampling settings vLLM's logprobs are not those of the policy, so they go unused. "
-    "A temperature other than 1 needs --logprobs-mode processed_logprobs, and top-k or top-p "
-    "needs raw_logprobs; no mode serves both at once."
+    "vLLM's logprobs cannot be used with these sampling settings, so the trainer will use its "
+    "own. A temperature other than 1 needs --logprobs-mode processed_logprobs, and top-k or "
+    "top-p needs raw_logprobs; no mode supports both at once."
 )
 
 
@@ -190,7 +190,8 @@ class VllmEngine(Engine):
         if len(ids) > sampling.max_tokens or max(ids, default=0) >= self._vocabulary:
             raise EngineError(
                 f"{member.url} gave {len(ids)} tokens with ids up to {max(ids)}, where at most "
-                f"{sampling.max_tokens} below {self._vocabulary} fit. Does it serve {self._model}?"
+                f"{sampling.max_tokens} tokens with ids below {self._vocabulary} were expected. "
+                f"Does it serve {self._model}?"
             )
         if not self.gives_logprobs(sampling):
             warn_once(_MODE_WARNING)
@@ -246,7 +247,9 @@ def _fitted(request: Request, member: Member) -> Sampling:
     room = (limit or math.inf) - len(request.token_ids)
     if not 0 < room < request.sampling.max_tokens:
         return request.sampling
-    warn_once(f"{member.url} ends replies at {limit} tokens a chat. Set context_length to that.")
+    warn_once(
+        f"{member.url} ends replies at {limit} tokens per chat. Set context_length to that number."
+    )
     return request.sampling.model_copy(update={"max_tokens": room})
 
 

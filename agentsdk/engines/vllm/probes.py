@@ -102,9 +102,9 @@ async def check_logprobs(
     gap = statistics.fmean(gaps)
     if not gap <= tolerance / min(temperature, 1):
         raise RunError(
-            f"On a probe, the logprobs of {server.url} differ from the trainer's by {gap:.3g} a "
-            f"token, and rounding explains {tolerance:g}. The tokenizers agree, so it likely holds "
-            f"another model or stale weights. It serves {server.card.root}."
+            f"On a probe, the logprobs of {server.url} differ from the trainer's by {gap:.3g} per "
+            f"token, and rounding explains at most {tolerance:g}. The tokenizers agree, so it "
+            f"likely holds another model or stale weights. It serves {server.card.root}."
         )
 
 

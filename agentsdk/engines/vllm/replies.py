@@ -150,8 +150,8 @@ def _token_ids(choice: dict[str, Any]) -> list[int]:
     ids = choice.get("token_ids")
     if ids is None:
         raise EngineError(
-            f"The reply has no `token_ids`: {excerpt(choice)}. Ask with `return_token_ids`, of a "
-            "vLLM server that no proxy takes fields from."
+            f"The reply has no `token_ids`: {excerpt(choice)}. The request needs "
+            "`return_token_ids`. Check that the server is vLLM, and that no proxy removes fields."
         )
     if not isinstance(ids, list) or (
         ids and (set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= _ID_LIMIT)

@@ -33,8 +33,13 @@ async def describe_server(config: Config, base: Base, url: str) -> str:
         training = "It can be trained on."
     except ConfigError as error:
         training = f"For `rollout` and `eval` only: {error}"
-    logprobs = "suit" if suits else "do not suit, and so go unused under,"
-    return f"It serves {server.card.id}, and its logprobs {logprobs} these settings. {training}"
+    logprobs = "Its logprobs can be used with these sampling settings."
+    if not suits:
+        logprobs = (
+            "Its logprobs cannot be used with these sampling settings, so the trainer will use "
+            "its own."
+        )
+    return f"It serves {server.card.id}. {logprobs} {training}"
 
 
 def check_context(base: Base, server: Server) -> None:
@@ -55,19 +60,21 @@ def check_trainable(config: Config, base: Base, servers: Sequence[Server]) -> No
     for server in servers:
         if not server.workers:
             raise ConfigError(
-                f"{server.url} can be sampled from, but not given weights. Start it with "
-                f"VLLM_SERVER_DEV_MODE=1, PYTHONPATH={EXTENSION_FOLDER} (or a copy of that folder) "
-                f"and --worker-extension-cls {EXTENSION}, or let engine.command start it."
+                f"{server.url} can be used for sampling, but cannot receive new weights. Start it "
+                f"with VLLM_SERVER_DEV_MODE=1, PYTHONPATH={EXTENSION_FOLDER} (or a copy of that "
+                f"folder) and --worker-extension-cls {EXTENSION}, or let engine.command start it."
             )
         state = server.workers[0]
         if state.unsupported:
             raise ConfigError(f"{server.url} cannot be trained on: {state.unsupported}.")
         if adapters and not state.takes_adapters:
-            raise ConfigError(f"{server.url} takes no adapters. Start it with --enable-lora.")
+            raise ConfigError(
+                f"{server.url} does not accept LoRA adapters. Start it with --enable-lora."
+            )
         if broadcasts and engine.share_devices and not engine.url and state.device != HOST.type:
             raise ConfigError(
-                "A broadcast cannot have two ends on one device. Set engine.share_devices = false "
-                'or engine.weight_transfer = "folder".'
+                "Weights cannot be broadcast to a colocated server, which uses the trainer's "
+                'device. Set engine.share_devices = false or engine.weight_transfer = "folder".'
             )
 
 

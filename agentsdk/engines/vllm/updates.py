@@ -164,13 +164,15 @@ class Updates:
         left_over = state.changed and all(update.adapter for update in updates)
         if left_over and not self._base.trained:
             raise RunError(
-                f"{server.url} holds weights from a training run, which may still be going. "
-                "Use another server, or start this one again with the model that you mean."
+                f"{server.url} holds weights from a training run, which may still be going. Use "
+                "another server, or restart this one with the model that you want."
             )
         if left_over or updates:
             await server.pause()
         if left_over:
-            logger.warning(f"{server.url} holds another run's weights. Loading its own again.")
+            logger.warning(
+                f"{server.url} holds another run's weights. Loading its original weights again."
+            )
             await server.rpc("agentsdk_restore", None, label=self._run)
         for update in updates:
             await _install(server, update)
@@ -242,8 +244,8 @@ async def _install(server: Server, update: Update) -> None:
         raise RunError(
             f"{server.url} does not hold the weights of version {update.version}: the checksums "
             f"differ in {len(wrong)} of {len(update.sent.checksums)} parts, such as {wrong[0]}. "
-            "Likely causes: stale weights, as the update did not arrive; another model or dtype "
-            "than the other servers'; or kernels that repack the weights."
+            "Likely causes: stale weights, because the update did not arrive; another model or "
+            "dtype than the other servers'; or kernels that repack the weights."
         )
 
 

@@ -337,4 +337,7 @@ def test_a_policy_whose_role_no_chat_has_is_reported(caplog):
     policies = {"asistant": {"frozen": True}}
     rollout = run_agent("single_turn_agent", ROW, "4", policies=policies)
     check_roles([rollout], config_of(policies=policies))
-    assert "'asistant', which no chat had. Did you mean 'assistant'?" in caplog.text
+    assert (
+        "'asistant', but the agent opened no chat with that role. Did you mean 'assistant'?"
+        in caplog.text
+    )

@@ -93,7 +93,7 @@ def test_damage_falls_back_with_a_warning_and_then_refuses(open_run, caplog, mes
         assert run.latest_checkpoint().step == 1
         assert message in caplog.text and "Going back to step 1" in caplog.text
         DAMAGE[message](first)
-        with pytest.raises(RunError, match="no whole checkpoint"):
+        with pytest.raises(RunError, match="no undamaged checkpoint"):
             run.latest_checkpoint()
 
 

@@ -143,7 +143,7 @@ def test_stale_tokens_without_logprobs_are_never_trained_in_silence(
     with pytest.raises(RunError, match=r"logprobs=1 and rollout\.max_staleness=0"):
         run()
     run(max_unknown_logprobs=1)
-    assert "no importance weight corrects for their age" in caplog.text
+    assert "importance sampling cannot correct them" in caplog.text
 
 
 @pytest.mark.anyio

@@ -159,7 +159,7 @@ def test_a_cut_shard_means_the_checkpoint_before_and_never_step_0(model, tmp_pat
     assert "Going back to step 1" in caplog.text
     for step in saved_steps(tmp_path):
         cut(step)
-    with pytest.raises(RunError, match="no whole checkpoint"):
+    with pytest.raises(RunError, match="no undamaged checkpoint"):
         train(config_of(model, tmp_path), agent=Pair)
 
 

@@ -83,7 +83,7 @@ def test_a_teacher_alone_pulls_the_student_towards_it_across_a_resume(model, tmp
         config = distil(model, sharp, tmp_path / "run", steps=steps, **keys)
         lines = train(config, agent=TwoTurns).metrics
     assert lines[-1]["teacher/kl"] < 0.8 * lines[0]["teacher/kl"]
-    assert "no chat had" not in caplog.text
+    assert "no chat with that role" not in caplog.text
 
 
 @pytest.mark.anyio

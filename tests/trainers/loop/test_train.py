@@ -149,11 +149,11 @@ def test_logprobs_unknown_by_design_are_said_once_and_refused_if_stale(
 ):
     use_engine(Watched(lose=9, by_design=True))
     lines = train(toy_config(model, tmp_path / "fresh", steps=2), agent=Pair).metrics
-    assert caplog.text.count("cannot give true logprobs") == 1
+    assert caplog.text.count("cannot give usable logprobs") == 1
     assert lines[-1]["actor/version"] == 2
     assert "rollout/logprob_gap" not in lines[-1]
     engine = use_engine(Watched(lose=9, by_design=True))
-    with pytest.raises(ConfigError, match="stale rollouts need them"):
+    with pytest.raises(ConfigError, match="asynchronous training needs them"):
         train(toy_config(model, tmp_path / "stale", rollout={"max_staleness": 1}), agent=Pair)
     assert engine.requests == []
 

@@ -58,16 +58,19 @@ def check_logprobs(
     if lost > config.algorithm.max_unknown_logprobs * tokens:
         keys = "algorithm.max_unknown_logprobs=1"
         if config.rollout.max_staleness:
-            keys += " and rollout.max_staleness=0: nothing else corrects for a token's age"
+            keys += (
+                " and rollout.max_staleness=0, because asynchronous training needs them for its "
+                "off-policy correction"
+            )
         raise RunError(
             f"{lost} of the {tokens} tokens that policy {policy!r} sampled have no logprob. Check "
-            "the server's replies, and whether the agent sets top_k or top_p itself. To use the "
-            f"trainer's own logprobs however many are lost, set {keys}."
+            "the server's replies, and whether the agent sets top_k or top_p itself. To always "
+            f"use the trainer's own logprobs in their place, set {keys}."
         )
     if lost and config.rollout.max_staleness:
         warn_once(
-            f"Some tokens of policy {policy!r} have no logprob, so no importance weight corrects "
-            "for their age. rollout/unknown_logprobs counts them."
+            f"Some tokens of policy {policy!r} have no logprob, so importance sampling cannot "
+            "correct them for being off-policy. rollout/unknown_logprobs counts them."
         )
     return {"rollout/unknown_logprobs": unknown}
 
@@ -84,12 +87,12 @@ def _expects_logprobs(config: Config, policy: str, engine: Generator, temperatur
     if engine.gives_logprobs(config.sampling.model_copy(update={"temperature": temperature})):
         return True
     cause = (
-        f"The engine of policy {policy!r} cannot give true logprobs under these sampling settings"
+        f"The engine of policy {policy!r} cannot give usable logprobs with these sampling settings"
     )
     if config.rollout.max_staleness:
         raise ConfigError(
-            f"{cause}, and stale rollouts need them. Set rollout.max_staleness=0, or sample with "
-            "temperature 1 and neither top_k nor top_p."
+            f"{cause}, and asynchronous training needs them. Set rollout.max_staleness=0, or "
+            "sample with temperature 1 and neither top_k nor top_p."
         )
-    warn_once(f"{cause}, so the trainer's own are used and no importance weight is applied.")
+    warn_once(f"{cause}, so the trainer will use its own, without importance sampling (TIS).")
     return False

@@ -126,8 +126,8 @@ class Models:
             find_device(self._config.trainer.device).free_cache()  # before a server wakes there
         if not any(self.versions.values()):
             warn_once(
-                "Nothing has been trained yet. That takes a group whose rewards differ, so also "
-                "rollout.n above 1 and a temperature above 0."
+                "Nothing has been trained yet. Training needs a group whose rewards differ. "
+                "Check the rewards, and that rollout.n is above 1 and the temperature is above 0."
             )
         return metrics
 

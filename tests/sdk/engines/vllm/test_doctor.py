@@ -52,7 +52,7 @@ async def test_each_server_is_examined_and_none_is_changed(configure):
         servers[0].tokenize = servers[1].tokenize = load_tokenizer(config).encode
         servers[2].tokenize = lambda text: [1]
         *_, full, plain, other = await run_sync(list, diagnose(config))
-    assert full.ok and "logprobs suit" in full.detail and "can be trained on" in full.detail
-    assert plain.ok and "do not suit" in plain.detail and "`eval` only" in plain.detail
+    assert full.ok and "logprobs can be used" in full.detail and "can be trained on" in full.detail
+    assert plain.ok and "cannot be used" in plain.detail and "`eval` only" in plain.detail
     assert not other.ok and "another tokenizer" in other.detail
     assert not {"/pause", "/resume"} & set(servers[0].calls)

@@ -61,7 +61,7 @@ async def test_logprobs_are_right_or_go_unused(configure, caplog, mode, sampling
         assert engine.gives_logprobs(Sampling(**sampling)) == (logprob is not None)
     expected = pytest.approx([logprob or math.nan] * 4, abs=1e-4, nan_ok=True)
     assert generations[0].logprobs == expected
-    assert caplog.text.count("go unused") == (logprob is None)
+    assert caplog.text.count("logprobs cannot be used") == (logprob is None)
 
 
 async def test_bad_logprobs_keep_the_tokens_and_are_warned_of_once(configure, caplog):

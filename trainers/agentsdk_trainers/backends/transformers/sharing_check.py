@@ -17,7 +17,7 @@ def check_sharing(model: PackModel, context_length: int | None) -> bool:
     if obstacle:
         warn_once(
             f"{model.model.config.name_or_path} cannot share prefixes in training: {obstacle}. "
-            "Each sample is run whole, which is right but slower."
+            "Each sample is computed separately, which is correct but slower."
         )
     model.as_tree = obstacle is None
     return model.as_tree
