@@ -66,6 +66,13 @@ class TrainerConfig(Section):
                 f"pipeline_parallel × context_parallel = {split * self.context_parallel}, and it "
                 f"is {self.workers}"
             )
+        if self.expert_parallel > 1 and self.backend != "megatron":
+            raise ValueError('expert_parallel needs backend = "megatron"')
+        if (stage := self.workers // self.pipeline_parallel) % self.expert_parallel:
+            raise ValueError(
+                f"expert_parallel = {self.expert_parallel} must divide the number of ranks in a "
+                f"pipeline stage, which is workers / pipeline_parallel = {stage}"
+            )
         if self.shard_size and self.backend != "fsdp":
             raise ValueError('shard_size needs backend = "fsdp"')
         if self.shard_size and self.workers % self.shard_size:

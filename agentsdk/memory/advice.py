@@ -75,6 +75,9 @@ def _trainer_remedies(config: Config, setting: Setting) -> Iterator[Sequence[Cha
                 }
                 for n in _DOUBLINGS[:3]
             ]
+        stage = trainer.workers // trainer.pipeline_parallel
+        if any(shape.experts for shape in setting.shapes.values()):
+            yield [{"trainer.expert_parallel": n} for n in _DOUBLINGS if stage % n == 0]
     else:
         yield [sharded | {"trainer.offload": True}]
         yield [{"lora": _LORA}] * (config.lora is None)

@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import torch
 from agentsdk.config import Config
 from agentsdk.engines.base import Request
 from agentsdk.models.loading import named_weights
+from agentsdk.records import Rollout
 from agentsdk_trainers import Trainer, train
 from agentsdk_trainers.backends.transformers.local import LocalBackend
 from agentsdk_trainers.packing.trees import build_packs
@@ -199,8 +201,6 @@ def test_the_gradient_is_that_of_the_given_experts_under_checkpointing(
 
 
 def test_a_step_reports_disagreement_conflicts_and_load(family):
-    from agentsdk.records import Rollout
-
     folder = family("Qwen3-MoE", **SIZES["Qwen3-MoE"])
     backend = backend_for(folder, algorithm={"kl_coef": 0.1})
     trainer, unknown = Trainer(backend.config, backend), [-1, -1]
@@ -213,6 +213,7 @@ def test_a_step_reports_disagreement_conflicts_and_load(family):
     samples[1].routing[2, 0] = own[0][0][2]
     for sample in samples:
         sample.advantage = 1.0
+    foreign = trainer.compute_log_prob([replace(samples[0], policy="student")])[0].logprobs
     logits = defaultdict(list)
     for number, layer in enumerate(backend.model.model.layers):
         layer.mlp.gate.register_forward_hook(lambda _, i, out, n=number: logits[n].append(out[0]))
@@ -229,9 +230,9 @@ def test_a_step_reports_disagreement_conflicts_and_load(family):
     assert metrics["train/routing_conflicts"] == 1
     assert metrics["actor/expert_load_max"] == load.max(axis=1).mean() >= 3
     assert metrics["actor/experts_unused"] == (load == 0).mean()
-    samples[0].routing[:] = -1  # The reference has chosen for itself.
+    samples[0].routing[:] = -1  # The reference chooses for itself, and so does a teacher.
     expected = forced_logprobs(plain_model(folder), samples[0]).tolist()
-    assert reference.tolist() == pytest.approx(expected, abs=1e-5)
+    assert [*reference, *foreign] == pytest.approx(expected * 2, abs=1e-5)
 
 
 @pytest.mark.parametrize("replay", [True, False])

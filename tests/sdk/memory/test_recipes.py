@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentsdk import load_config
+from agentsdk import ConfigError, load_config
 from agentsdk.memory import plan_memory
 from agentsdk.memory.estimate import BACKWARD, peak
 from agentsdk.models.devices import GIB, Memory, some_accelerator
@@ -26,3 +26,12 @@ def test_qwen3_30b_fits_at_its_longest_sample(recipe, free, tmp_path):
     # A stage has 24 layers: 16 experts of each, half of its attention, and half of one table.
     held = 24 * (16 * 3 * 2048 * 768 + 2048 * (4096 + 512)) + 151_936 * 2048 / 2
     assert plan.phases[BACKWARD]["gradients"] == pytest.approx(4 * held, rel=0.005)
+
+
+def test_without_expert_parallelism_the_plan_asks_for_it(tmp_path):
+    keys = [f"model={save_shape('Qwen3-30B-A3B', tmp_path)}", "data.train=rows.jsonl"]
+    config = load_config(ROOT / "examples/moe/cuda.toml", [*keys, "trainer.expert_parallel=1"])
+    plan = plan_memory(config, some_accelerator("cuda"), Memory(78 * GIB, 78 * GIB), trains=True)
+
+    with pytest.raises(ConfigError, match=r"trainer\.expert_parallel=[248]"):
+        plan.check()

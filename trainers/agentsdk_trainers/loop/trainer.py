@@ -169,6 +169,9 @@ class Trainer:
     def _pack(self, samples: Sequence[Sample], columns: dict[str, list[Floats]]) -> list[Pack]:
         share = self.config.trainer.share_prefixes and self.backend.shares_prefixes
         budget = self.config.trainer.pack_tokens
+        # Another policy's experts, as a teacher would get them, mean nothing to this one.
+        replayed = self.policy if self.config.trainer.routing_replay else None
+        samples = [s if s.policy == replayed else replace(s, routing=None) for s in samples]
         return build_packs(samples, columns, budget=budget, share=share) if samples else []
 
     def _score(self, packs: list[Pack], reference: bool, entropy: bool = False) -> list[Scores]:

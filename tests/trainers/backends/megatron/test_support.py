@@ -6,6 +6,7 @@ import pytest
 from transformers import AutoConfig
 
 from agentsdk.config import Config
+from agentsdk.config.trainer import TrainerConfig
 from agentsdk.errors import ConfigError
 from agentsdk_trainers.backends.megatron.support import check_supported
 
@@ -58,3 +59,15 @@ def test_accepts_a_window_that_is_switched_off_as_in_qwen_2_5(check):
 def test_refuses_with_the_cause(check, given, message):
     with pytest.raises(ConfigError, match=message):
         check(**given)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"backend": "fsdp"}, 'expert_parallel needs backend = "megatron"'),
+        ({"backend": "megatron", "pipeline_parallel": 2}, "workers / pipeline_parallel = 2"),
+    ],
+)
+def test_experts_need_enough_megatron_ranks_in_a_stage(keys, message):
+    with pytest.raises(ValueError, match=message):
+        TrainerConfig(workers=4, expert_parallel=4, **keys)
