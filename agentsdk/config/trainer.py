@@ -9,16 +9,19 @@ from agentsdk.config.section import Section
 
 class TrainerConfig(Section):
     backend: Literal["local", "fsdp", "megatron"] = "local"
-    """`local` trains in this process; the others on Ray actors. With several workers, `fsdp`."""
+    """The training back end. `local` trains in this process, and `fsdp` and `megatron` train on Ray
+    actors. With several workers, the default is `fsdp`."""
     workers: int = Field(1, ge=1)
-    """Ranks in all."""
+    """Total number of trainer ranks (the world size). Each rank uses one device."""
     tensor_parallel: int = Field(1, ge=1)
-    """Megatron: ranks that split each layer."""
+    """Megatron's tensor parallel size (TP): the number of ranks that share each layer."""
     pipeline_parallel: int = Field(1, ge=1)
-    """Megatron: ranks that split the layers between them."""
+    """Megatron's pipeline parallel size (PP): the number of stages between which the layers are
+    divided."""
     expert_parallel: int = Field(1, ge=1)
-    """Megatron: number of ranks between which the experts of each layer are divided. They are
-    tensor- or data-parallel ranks of one pipeline stage, so no further ranks are needed."""
+    """Megatron's expert parallel size (EP): the number of ranks between which the experts of each
+    layer are divided. They are tensor- or data-parallel ranks of one pipeline stage, so no further
+    ranks are needed."""
     context_parallel: int = Field(1, ge=1)
     """FSDP and Megatron: number of ranks that split the tokens of each pack, for samples that are
     too long for one device. Times `tensor_parallel`, it must divide the key-value heads."""
@@ -26,17 +29,21 @@ class TrainerConfig(Section):
     """FSDP: number of ranks that shard one copy of the model; by default all. Set it to the devices
     per node to shard within each node and replicate across nodes (HSDP)."""
     device: str | None = None
-    """The device type. By default the accelerator, if there is one."""
+    """The device type, such as `cpu`, `cuda` or `npu`. By default, the accelerator if there is
+    one."""
     dtype: Literal["float32", "bfloat16"] | None = None
-    """Type of the arithmetic; trained weights stay float32. By default bfloat16 on accelerators."""
+    """The compute type (mixed precision). Trained weights stay in `float32`. By default, `bfloat16`
+    on accelerators."""
     pack_tokens: int = Field(4096, ge=1)
-    """Number of distinct tokens per forward pass (the micro-batch). A longer sample gets a pack of
-    its own. Unless it is set, the memory plan may choose another value."""
+    """Micro-batch size, in distinct tokens per forward pass. Gradient accumulation is automatic. A
+    longer sample gets a pack of its own. Unless it is set, the memory plan may choose another
+    value."""
     share_prefixes: bool = True
-    """Run each distinct prefix once. Off runs every sample whole, for comparison."""
+    """Prefix sharing: compute a prefix that several samples have in common only once. If false,
+    every sample is computed in full."""
     activation_checkpointing: bool = False
-    """Recompute each layer's activations in the backward pass, to save memory. Unless it is
-    set, the memory plan turns it on where needed."""
+    """Gradient checkpointing: recompute each layer's activations in the backward pass, to save
+    memory. Unless it is set, the memory plan turns it on where needed."""
     offload_optimizer: bool = False
     """Keep AdamW's state in host memory between optimizer steps, and so also while a colocated
     engine samples. On Megatron, the float32 master weights go with it. Unless it is set, the
@@ -46,12 +53,12 @@ class TrainerConfig(Section):
     fused_kernels: bool = True
     """Use the device's fused kernels, each of which is checked against the plain path at start."""
     offload: bool = False
-    """FSDP: keep weights and optimizer state in host memory."""
+    """CPU offload for FSDP: keep the weights and the optimizer state in host memory."""
     routing_replay: bool = True
     """In a mixture of experts, train each token on the experts that the engine used for it
     (rollout routing replay, R3). With false, the trainer's router chooses again."""
     env: tuple[str, ...] = ()
-    """Environment variables that every Ray actor takes from the driver; `*` is a wildcard."""
+    """Environment variables to copy from the main process to every Ray actor. `*` is a wildcard."""
 
     @model_validator(mode="after")
     def _ranks_fit(self) -> Self:
