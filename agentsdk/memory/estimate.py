@@ -65,7 +65,9 @@ class Engine:
 
     @property
     def weights(self) -> float:
-        whole = self._width * self._shape.parameters / self._devices
+        # As 4 bits, the least in use: vLLM takes what more it needs from its cache.
+        width = 0.5 if self.is_vllm and self._shape.quantised else self._width
+        whole = width * self._shape.parameters / self._devices
         if not self.shares_weights:
             return whole
         casts = self.base.trains_all_weights and self._width < 4

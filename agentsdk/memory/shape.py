@@ -29,6 +29,7 @@ class Shape:
     vocabulary: int
     norms_heads: bool
     can_recompute: bool
+    quantised: bool
     splittable_heads: int
     """What tensor_parallel × context_parallel must divide."""
     linears: tuple[tuple[str, int], ...]
@@ -97,6 +98,7 @@ def _shape(model: "PreTrainedModel", config: "PreTrainedConfig") -> Shape:
         norms_heads=any(name.endswith(".q_norm") for name in modules),
         can_recompute=any(isinstance(m, GradientCheckpointingLayer) for m in modules.values()),
         splittable_heads=splittable_heads(config) or 1,
+        quantised=bool(getattr(model.config, "quantization_config", None)),
         linears=tuple(
             (name, m.in_features + m.out_features)
             for name, m in modules.items()

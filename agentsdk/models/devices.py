@@ -77,13 +77,13 @@ class Device:
 
     def memory(self, index: int | None = None) -> Memory:
         """All of a host's memory counts as free, so that a plan does not change by the minute."""
-        import torch
-
         if not self.accelerator:
             limits = [file.read_text() for file in map(Path, _CONTAINER_LIMITS) if file.exists()]
             installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
             total = min([installed, *(int(text) for text in limits if text.strip().isdigit())])
             return Memory(total, total)
+        import torch
+
         module = torch.get_device_module(self.type)
         if not module.is_available():
             raise ConfigError(f"trainer.device is {self.type!r}, and this machine has none.")

@@ -3,6 +3,7 @@
 import multiprocessing
 
 import pytest
+import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 
@@ -19,6 +20,7 @@ multiprocessing.set_forkserver_preload([standin.__name__, "tests.accelerators.np
 PACKS = parity.parity_packs()
 LAYOUTS = {
     "fsdp": {},
+    "fsdp-moments": {"offload_optimizer": True},
     "fsdp-offload": {"offload": True, "activation_checkpointing": True},
     "megatron-cp": {"backend": "megatron", "context_parallel": 2, "offload_optimizer": True},
     "megatron-dp": {"backend": "megatron"},
@@ -47,6 +49,10 @@ def train_resume_and_export(config, folder):
         )
     else:
         list(weights(parity.POLICY).stream())
+    cast = dict(weights(parity.POLICY, torch.bfloat16).stream())
+    for name, tensor in weights(parity.POLICY).stream():
+        expected = tensor.bfloat16() if tensor.dim() > 1 else tensor
+        torch.testing.assert_close(cast[name].cpu(), expected.cpu(), rtol=0, atol=0)
     return trace, waits, standin.counts["unfused_attention"]
 
 

@@ -183,6 +183,11 @@ def test_a_refusal_names_keys_that_make_it_fit(configure, model, card, settings,
         plan_for(load_config(plan.given, line.split()), card).check()
 
 
+def test_a_quantised_model_is_not_refused_for_its_unquantised_size(configure):
+    config = configure("Qwen3-30B-A3B", VLLM, quantization_config={"quant_method": "awq"})
+    assert plan_for(config, 24, trains=False)._problem() is None
+
+
 def test_a_context_that_cannot_be_filled_is_only_a_warning(configure, caplog):
     plan_for(configure("Qwen3-4B", "context_length=262144", "trainer.workers=8"), 80).check()
     assert re.search(r"more than about \d{6} tokens will not fit.*262144", caplog.text)
