@@ -120,9 +120,9 @@ def measure_rates(
     """
     for variable, size in _CACHE_SIZES.items():  # They are read at oneDNN's first use.
         os.environ.setdefault(variable, size)
-    # Decoding is bound by reading the weights, so they must not stay in a core's cache.
+    # Decoding is bound by reading the weights, so no product may find its own in a cache.
     weights, states = torch.ones(16, 1024, 512, dtype=dtype), torch.ones(rows, 512, dtype=dtype)
-    prepared = {product: list(map(product.prepare, weights)) for product in products}
+    prepared = {product: list(map(product.prepare, weights.clone())) for product in products}
     least = dict.fromkeys(products, math.inf)
     for turn in range(2 * len(weights)):
         for product, own in prepared.items():
