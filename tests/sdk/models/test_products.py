@@ -17,15 +17,10 @@ def winner(monkeypatch):
     """`winner(-1)` makes oneDNN the fastest for layers of any size, and `winner(0)` torch's own."""
 
     def choose(place):
-        def rates(candidates, *_):
-            return {product: 1.0 + (product is candidates[place]) for product in candidates}
-
-        products.fastest.cache_clear()
         monkeypatch.setattr(products, "_LEAST_WEIGHTS", 0)
-        monkeypatch.setattr(products, "measure_rates", rates)
+        monkeypatch.setattr(products, "fastest", lambda candidates, *_: candidates[place])
 
-    yield choose
-    products.fastest.cache_clear()
+    return choose
 
 
 def two_layers():
@@ -53,6 +48,8 @@ def test_onednn_gives_the_values_and_gradients_of_torch(winner, rows, frozen):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
 def test_decoding_gives_the_values_of_torch_packed_or_not(winner, monkeypatch, dtype, room):
+    if not products.has_onednn(dtype):
+        pytest.skip("oneDNN has no product of this type for this processor")
     winner(-1)
     monkeypatch.setattr(products, "_PACKED_BYTES", room)
     model, states = two_layers(), torch.randn(1, 5, 24)
@@ -67,9 +64,16 @@ def test_the_real_measurement_gives_a_rate_for_each_product():
     assert len(rates) == 3 and min(rates.values()) > 0
 
 
+@pytest.mark.parametrize(("rate", "place"), [(105, 0), (115, 1)])
+def test_another_product_must_be_a_tenth_faster_than_that_of_torch(monkeypatch, rate, place):
+    own, other = candidates = products.TRAINING_PRODUCTS
+    monkeypatch.setattr(products, "measure_rates", lambda *_: {own: 100, other: rate})
+    assert products.fastest.__wrapped__(candidates, torch.float32, 1) is candidates[place]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_engine_samples_from_each_new_version(winner, tiny_model, tmp_path, dtype):
-    winner(-1)
+    winner(-1 if products.has_onednn(getattr(torch, dtype)) else 0)
     keys = {"engine": {"deterministic": False}, "optim": {"lr": 0.02}, "trainer": {"dtype": dtype}}
     result = train(toy_config(tiny_model(), tmp_path, **keys), agent=Pair)
     gaps = [line["rollout/logprob_gap"] for line in result.metrics]
