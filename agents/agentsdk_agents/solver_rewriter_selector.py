@@ -78,7 +78,8 @@ class SolverRewriterSelector(Agent):
         judgment = await selector.reply(params)
         pick = read_pick(judgment.text, len(rewrites))
         self.log(readable_pick=pick is not None)
-        self.set_output(rewrites[pick or 0].text)  # the first one, if the pick is unreadable
+        output = rewrites[pick or 0].text  # the first one, if the pick is unreadable
+        Agent.set_output(self, output)  # a subclass may have its own use for the name
         grade = 0.0 if pick is None else rewrites[pick].grade
         self.graded.append(Attempt(selector, judgment.text, grade))
         return grade
