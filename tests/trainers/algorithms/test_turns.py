@@ -238,6 +238,22 @@ def test_an_estimators_values_reach_the_loss_token_by_token(values, expected):
     assert group[0].samples[1].advantage == np.mean(expected)
 
 
+def test_an_advantage_that_its_column_overrules_is_reported(caplog):
+    algorithm = {"name": "counting", "options": {"values": 6}}
+    group, backend = play([[None, None, 1]], solitaire, algorithm=algorithm), SmallBackend()
+    trainer, sample = Trainer(config_of(algorithm=algorithm), backend), group[0].samples[1]
+    trainer.update_policy(group)
+    assert "remove that column" not in caplog.text
+
+    sample.advantage = 2.0
+    trainer.update_policy(group)
+    assert "remove that column" in caplog.text
+
+    del sample.columns["advantage"]
+    trainer.update_policy(group)
+    assert backend.updates[-1][0].columns["advantage"].tolist() == [2.0] * 6
+
+
 def test_an_estimator_with_another_number_of_values_is_told_what_fits():
     with pytest.raises(RunError, match="1 chats, 2 turns or 6 trained tokens"):
         play([[None, None, 1]], solitaire, algorithm={"name": "counting", "options": {"values": 3}})

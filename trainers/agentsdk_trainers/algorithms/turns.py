@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 from numpy.typing import ArrayLike
 
+from agentsdk.common.log import warn_once
 from agentsdk.common.seeds import derive_seed
 from agentsdk.config import AlgorithmConfig
 from agentsdk.records import TURN_COMPONENT, Baseline, Sample
@@ -65,7 +66,15 @@ def score_turns(chat: ScoredChat, config: AlgorithmConfig) -> list[ScoredTurn]:
 
 def token_advantages(sample: Sample) -> Sequence[float]:
     """One for each trained token."""
-    return sample.columns.get(ADVANTAGE_COLUMN, [sample.advantage or 0.0] * len(sample.logprobs))
+    advantage, column = sample.advantage or 0.0, sample.columns.get(ADVANTAGE_COLUMN)
+    if column is None:
+        return [advantage] * len(sample.logprobs)
+    if not np.isclose(np.mean(column), advantage, atol=1e-4):
+        warn_once(
+            'A sample\'s `advantage` is not the mean of its columns["advantage"], and the column '
+            "is what is trained. To train on the one number, remove that column."
+        )
+    return column
 
 
 def set_advantages(sample: Sample, by_token: ArrayLike) -> None:
