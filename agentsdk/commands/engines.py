@@ -7,8 +7,9 @@ from datetime import datetime
 from agentsdk.agent.agent import Agent
 from agentsdk.common.threads import in_thread
 from agentsdk.config import Base, Config
+from agentsdk.config.needs import needs_engine
 from agentsdk.engines import open_engine
-from agentsdk.engines.base import Engine
+from agentsdk.engines.base import Engine, NoEngine
 from agentsdk.memory import plan_memory
 from agentsdk.models.devices import find_device
 from agentsdk.runner.runner import Runner
@@ -43,6 +44,8 @@ async def open_policies(
 
 
 async def _engine(config: Config, base: Base, saved: SavedStep | None) -> Engine:
+    if not needs_engine(config, base, trains=False):
+        return NoEngine()
     served = _as_served(base, saved.restored if saved else [])
     # In bfloat16, a model with float32 weights rounds differently from one that was cast.
     if saved and saved.shared_its_model and base.engine.deterministic and base.trains_all_weights:

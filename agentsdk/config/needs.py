@@ -1,4 +1,4 @@
-"""Which bases of a training run get a back end, and which get an engine."""
+"""Which bases of a run get a back end, and which get an engine."""
 
 from agentsdk.config.algorithm import SUPERVISED_LOSS
 from agentsdk.config.policy import Base
@@ -15,9 +15,13 @@ def needs_backend(config: Config, base: Base) -> bool:
     return bool(base.trained) or teacher_in_trainer(config) in base
 
 
-def needs_engine(config: Config, base: Base) -> bool:
-    """False in SFT, and for a teacher that the trainer scores and that has no role to play."""
-    if config.algorithm.loss == SUPERVISED_LOSS:
-        return False
+def _only_teaches(config: Config, base: Base) -> bool:
+    """Whether it holds nothing but a teacher that the trainer scores and that plays no role."""
     teacher = teacher_in_trainer(config)
-    return any(name != teacher or config.policies[name].roles for name in base)
+    return all(name == teacher and not config.policies[name].roles for name in base)
+
+
+def needs_engine(config: Config, base: Base, *, trains: bool = True) -> bool:
+    """False during SFT, and for a base that only teaches."""
+    supervised = trains and config.algorithm.loss == SUPERVISED_LOSS
+    return not supervised and not _only_teaches(config, base)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol, Self
 
 from agentsdk.config import DEFAULT_POLICY, Sampling
+from agentsdk.errors import RunError
 from agentsdk.models.weights import NamedTensors as NamedTensors
 from agentsdk.models.weights import Weights as Weights
 from agentsdk.records import Routing
@@ -116,3 +117,16 @@ class Engine(Generator, WeightControl):
 
     async def __aexit__(self, *exception: object) -> None:
         return None
+
+
+class NoEngine(Engine):
+    """Stands in for the engine of a base that nothing should sample from."""
+
+    async def generate(self, request: Request) -> Generation:
+        raise RunError(
+            f"The role {request.role!r} went to the policy {request.policy!r}, which has no "
+            f"engine. To let it play, list the role in policies.{request.policy}.roles."
+        )
+
+    async def update_weights(self, policy: str, weights: object, version: int) -> None:
+        return

@@ -109,7 +109,7 @@ class Engine:
 
 
 def engines(config: Config, setting: Setting) -> list[Engine]:
-    bases = [base for base in config.bases() if needs_engine(config, base) or not setting.trains]
+    bases = [base for base in config.bases() if needs_engine(config, base, trains=setting.trains)]
     return [Engine(config, base, setting) for base in bases if not base.engine.url]
 
 

@@ -12,9 +12,8 @@ from agentsdk.common.threads import in_thread
 from agentsdk.config import DEFAULT_POLICY, Base, Config
 from agentsdk.config.needs import needs_backend, needs_engine, teacher_in_trainer
 from agentsdk.engines import open_engine
-from agentsdk.engines.base import Engine, Generation, Request, WeightControl
+from agentsdk.engines.base import Engine, NoEngine, WeightControl
 from agentsdk.engines.vllm import VllmEngine, uses_vllm
-from agentsdk.errors import RunError
 from agentsdk.memory.shape import Shape, read_shape
 from agentsdk.models.devices import GIB, find_device
 from agentsdk.models.export import export_policy
@@ -192,25 +191,12 @@ class Models:
     def _engine(self, base: Base, backend: Backend | None) -> Engine:
         config = self._config
         if not needs_engine(config, base):
-            return _NoEngine()
+            return NoEngine()
         if self._placement and uses_vllm(config, base, self._placement.device):
             return VllmEngine(config, base, launcher=self._placement.vllm_launcher(base))
         # An engine that samples during training must not see half an update.
         shared = backend.model if backend and not config.rollout.max_staleness else None
         return open_engine(config, base, model=shared)
-
-
-class _NoEngine(Engine):
-    """Stands in for the engine of a base that nothing should sample from."""
-
-    async def generate(self, request: Request) -> Generation:
-        raise RunError(
-            f"The role {request.role!r} went to the policy {request.policy!r}, which has no "
-            f"engine. To let it play, list the role in policies.{request.policy}.roles."
-        )
-
-    async def update_weights(self, policy: str, weights: object, version: int) -> None:
-        return
 
 
 def prefixed(policy: str, metrics: dict[str, float]) -> dict[str, float]:
