@@ -13,18 +13,37 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from agentsdk.records import Rollout
-from tests.sdk.viewer.runs import TOKENIZER, chromium, open_run, sample, viewer
+from agentsdk.config import Config
+from agentsdk.records import Rollout, Sample, Turn
+from agentsdk.store import RunFolder
+from tests.sdk.viewer.runs import chromium, viewer
+from tests.tiny import tiny_tokenizer
 
 SAMPLES, SIBLINGS, GROUP_SIZE = 100_000, 2, 10
+TOKENIZER = tiny_tokenizer()
+
+
+def sample(prompt: str, reply: str, rng: random.Random) -> Sample:
+    context, sampled = (TOKENIZER.backend_tokenizer.encode(text).ids for text in (prompt, reply))
+    return Sample(
+        *("", reply, "solver", "default"),
+        token_ids=context + sampled,
+        loss_mask=[0] * len(context) + [1] * len(sampled),
+        logprobs=[-rng.expovariate(1.5) for _ in sampled],
+        versions=[0] * len(sampled),
+        turns=[Turn(len(context), len(context) + len(sampled), 1.0, "stop")],
+        messages=[{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}],
+        rewards={"reward": rng.random()},
+    )
 
 
 def write(folder: Path, steps: int) -> None:
     rng = random.Random(0)
-    texts = ["".join(rng.choices("abcdefgh ", k=100)) for _ in range(2000)]
-    pool = [sample(text, "solver", rng.choice(texts), text, rng.random()) for text in texts]
+    texts = ["".join(rng.choices("bcdefghi ", k=100)) for _ in range(2000)]
+    pool = [sample(rng.choice(texts), text, rng) for text in texts]
+    config = Config(model="tiny", data={"train": "rows.jsonl"}, out=folder)
     per_step = SAMPLES // SIBLINGS // steps
-    with open_run(folder) as run:
+    with RunFolder(config, "train", {}) as run:
         run.save_tokenizer("default", TOKENIZER)
         for step in range(1, steps + 1):
             numbers = range((step - 1) * per_step, step * per_step)

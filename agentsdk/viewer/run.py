@@ -1,6 +1,7 @@
 """Answers the page's questions from a run folder, which may be growing."""
 
 import functools
+import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
@@ -86,7 +87,7 @@ class RunView:
         by_component = any(sample.baselines.keys() - {"total"} for sample in rollout.samples)
         return {
             "timeline": timeline(rollout),
-            "messages": [sample.messages for sample in rollout.samples],
+            "messages": [_arguments_as_text(sample.messages) for sample in rollout.samples],
             "fields": rollout.fields,
             "whitening": index.whitening if by_component else {},
         }
@@ -199,6 +200,15 @@ def _summaries(
         ]
         origin = {name: getattr(entries[0], name) for name in ("row", "data_source", "eval_set")}
         yield {**origin, "step": step, "group_id": group_id, "prompt": prompt, "rollouts": rollouts}
+
+
+def _arguments_as_text(value: Any, key: str = "") -> Any:
+    """A browser would round a long integer in a tool call."""
+    if key == "arguments" and not isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, dict):
+        return {name: _arguments_as_text(item, name) for name, item in value.items()}
+    return list(map(_arguments_as_text, value)) if isinstance(value, list) else value
 
 
 def _outline(rollout: Rollout, weights: dict[str, float]) -> Json:

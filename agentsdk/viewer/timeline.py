@@ -36,7 +36,7 @@ def _said(place: int, sample: Sample) -> list[Said]:
     replies = sample.replies or assistants[-max(len(turns), 1) :]  # format 1 does not name them
     by_message: dict[int, Said] = {}
     for number, message in enumerate(replies):
-        asked = sample.reply_order[number] if sample.reply_order else None
+        asked = sample.reply_order[number] if len(sample.reply_order) == len(replies) else None
         said = by_message.setdefault(
             message, Said(sample=place, message=message, turns=[], asked=asked)
         )

@@ -1,37 +1,39 @@
 // Why a sample got its advantage. Every figure is a stored one.
 
 import { scale } from "./chart.js";
-import { count, html, note, number, sign, signed, svg } from "./dom.js";
+import { card, html, note, svg } from "./dom.js";
+import { chatFormula, turnFormula } from "./formulas.js";
 import { linkWith } from "./link.js";
+import { count, digitsToTell, number, sign, signed } from "./numbers.js";
+import { settingsAt } from "./runs.js";
 
-export function explain(sample, rollout, group, run) {
-  const rewards = Object.entries(sample.rewards)
-    .map(([name, value]) => `${name} ${number(value)}`)
-    .join(", ");
-  const names = Object.keys(sample.baselines);
-  const heading = html(
-    "h3",
-    {},
-    "Advantage",
-    html("b", sign(sample.advantage), sample.advantage == null ? "none" : signed(sample.advantage)),
+export function explain(sample, { run, where, group, rollout, whitening }) {
+  const { advantage } = sample;
+  const settings = settingsAt(run, where.step);
+  const rewards = Object.entries(sample.rewards).map(
+    ([name, value]) => `${name} ${number(value, 6)}`,
   );
-  return html(
-    "section",
-    "card why",
-    heading,
-    rewards ? note(`This chat scored ${rewards}.`) : null,
-    sample.advantage == null
-      ? note(whyNone(sample, rollout, run))
-      : [
-          html("p", {}, derivation(sample, run.resolved)),
-          html("h4", {}, "Weight in the loss"),
-          html("p", {}, weight(sample)),
-          names.map((name) => comparison(name, sample, group)),
-        ],
+  const title = [
+    "Advantage",
+    html("b", sign(advantage), advantage == null ? "none" : signed(advantage)),
+  ];
+  const scored = rewards.length > 0 && note(`This chat scored ${rewards.join(", ")}.`);
+  if (advantage == null)
+    return card("why", title, scored, note(whyNone(sample, rollout, run, settings)));
+  return card(
+    "why",
+    title,
+    scored,
+    run.command === "sft"
+      ? note("In supervised fine-tuning, every given reply has the advantage 1.")
+      : derivation(sample, settings, whitening),
+    html("h4", {}, "Weight in the loss"),
+    html("p", {}, weight(sample)),
+    Object.keys(sample.baselines).map((name) => comparison(name, sample, group)),
   );
 }
 
-function whyNone(sample, rollout, run) {
+function whyNone(sample, rollout, run, settings) {
   if (rollout.evaluation) return "An evaluation is not trained on.";
   if (run.kind !== "train") return "This run does not train.";
   if (!sample.train) return "This chat is not trained.";
@@ -39,53 +41,58 @@ function whyNone(sample, rollout, run) {
     return `Its rollout ended as ${rollout.status}, so it is left out of the baseline and the loss.`;
   if (sample.reward == null)
     return "Its reward is absent, so it is left out of the baseline and the loss.";
-  if (run.resolved["rollout.refills"])
+  if (settings["rollout.refills"])
     return "It was left out of the update, as a group with no signal is when it is replaced.";
   return "It was left out of the update.";
 }
 
-// A formula is shown only if it gives the stored advantage: the estimator may be the user's own.
-function derivation({ advantage, baselines }, config) {
-  const { total } = baselines;
-  const gives = (value) => Math.abs(value - advantage) <= 1e-6 * (1 + Math.abs(advantage));
-  const formula = (text) => html("code", {}, `${text} = ${signed(advantage)}`);
-  if (total) {
-    const { reward, mean, std, rollouts } = total;
-    const gap = `${number(reward)} − ${mean < 0 ? `(${number(mean)})` : number(mean)}`;
-    if (std === 0 && advantage === 0)
-      return rollouts > 1
-        ? "All the chats that it was compared with scored the same, so there is nothing to learn from it."
-        : "No other rollout had a chat to compare it with.";
-    if (gives((reward - mean) / (std + 1e-6)))
-      return ["Reward minus baseline, over the spread:", formula(`(${gap}) / ${number(std)}`)];
-    if (gives(reward - mean)) return ["Reward minus baseline:", formula(gap)];
-    if (gives(((reward - mean) * rollouts) / (rollouts - 1)))
-      return [
-        "Reward minus the mean of the other rollouts:",
-        formula(`(${gap}) × ${rollouts}/${rollouts - 1}`),
-      ];
-  } else if (config["algorithm.name"] === "gdpo") {
-    const terms = Object.entries(baselines).map(
-      ([name, { reward, mean, std }]) =>
-        `${signed(((config["algorithm.reward_weights"][name] ?? 1) * (reward - mean)) / (std + 1e-6))} ${name}`,
-    );
-    return [
-      "Each component is normalised alone and weighted. Their sum is then whitened over the step's batch:",
-      html("code", {}, `${terms.join(", ")} → ${signed(advantage)}`),
-    ];
-  }
-  return `Given by the estimator ${config["algorithm.name"]}.`;
+function derivation(sample, settings, whitening) {
+  const teacher = settings["algorithm.teacher"];
+  const given = `Given by the estimator ${settings["algorithm.name"]}`;
+  const words = teacher ? `${given}, plus the term of the teacher ${teacher}.` : `${given}.`;
+  const byTurn = sample.turns.some(({ baseline }) => baseline);
+  if (!byTurn && !teacher && !Object.keys(sample.baselines).length)
+    return note(`${given} or by your own training loop, with no stored comparison.`);
+  if (!byTurn)
+    return html("div", "formulas", (!teacher && chatFormula(sample, settings, whitening)) || words);
+  const own = "A turn's return is normalised among the comparable turns of the group";
+  const terms = sample.baselines.total
+    ? `${own}, and added to the chat's normalised reward.`
+    : `${own}.`;
+  const formulas = sample.turns.map((each) => turnFormula(each, sample.baselines));
+  return html(
+    "div",
+    "formulas",
+    "The advantage above is the mean over all its trained tokens. ",
+    formulas.some(Boolean) ? terms : words,
+    sample.turns.map((each, i) => turn(each, i + 1, formulas[i])),
+  );
+}
+
+function turn({ reward, baseline, advantage }, place, formula) {
+  const facts = [
+    reward != null && `reward ${number(reward)}`,
+    baseline && `return ${number(baseline.reward, 6)}`,
+    baseline && `compared in ${count(baseline.rollouts, "rollout")}`,
+    !formula && (advantage == null ? "not trained" : `advantage ${signed(advantage)}`),
+  ];
+  return [
+    html("h4", {}, `Turn ${place}`),
+    html("small", {}, facts.filter(Boolean).join(" · ")),
+    formula,
+  ];
 }
 
 function comparison(name, sample, group) {
   const baseline = sample.baselines[name];
   const peers = peersOf(name, sample, group);
+  const digits = digitsToTell(peers.map(({ reward }) => reward));
   const rows = peers.map(({ other, place, href, reward, share, own }) =>
     html(
       "tr",
       own ? "own" : "",
       html("td", {}, html("a", { href }, `rollout ${place}`), ` ${other.role}`),
-      html("td", {}, number(reward)),
+      html("td", {}, number(reward, digits)),
       html("td", {}, `1/${share}`),
       html("td", sign(other.advantage), signed(other.advantage)),
     ),
@@ -100,7 +107,7 @@ function comparison(name, sample, group) {
     "div",
     "comparison",
     html("h4", {}, name === "total" ? "Compared with" : `Compared on ${name}`),
-    strip(baseline, peers),
+    strip(baseline, peers, digits),
     html(
       "details",
       { open: Object.keys(sample.baselines).length === 1 && peers.length <= 16 },
@@ -132,7 +139,7 @@ function peersOf(name, sample, group) {
 }
 
 // The rewards on a line, stacked where they are close, with the baseline and one spread each way.
-function strip({ mean, std }, peers) {
+function strip({ mean, std }, peers, digits) {
   const ends = [mean - std, mean + std, ...peers.map(({ reward }) => reward)];
   const x = scale(Math.min(...ends), Math.max(...ends), 10, 270);
   const piles = new Map();
@@ -148,7 +155,7 @@ function strip({ mean, std }, peers) {
       svg(
         "circle",
         { cx: x(reward), cy: 38 - levels[i] * rise, r: own ? 5 : 3.5, class: own ? "own" : "" },
-        svg("title", {}, `rollout ${place}: ${number(reward)}`),
+        svg("title", {}, `rollout ${place}: ${number(reward, digits)}`),
       ),
     ),
   );
@@ -163,7 +170,7 @@ function strip({ mean, std }, peers) {
     svg(
       "text",
       { x: Math.min(195, Math.max(85, x(mean))), y: 62, "text-anchor": "middle" },
-      `baseline ${number(mean)} ± ${number(std)}`,
+      `baseline ${number(mean, digits)} ± ${number(std)}`,
     ),
   );
 }
@@ -176,7 +183,7 @@ function weight({ loss_weight, trained_tokens }) {
     html(
       "code",
       {},
-      `${trained_tokens} × ${number(loss_weight)} = ${number(trained_tokens * loss_weight)}`,
+      `${trained_tokens} × ${number(loss_weight, 5)} = ${number(trained_tokens * loss_weight)}`,
     ),
   ];
 }

@@ -1,36 +1,39 @@
-// One chart. A series is {label, points: [[step, value]], spread?: Map(step, half-width)}.
+// One chart. A series is {label, colour, points: [[step, value]], spread: Map(step, half-width),
+// open(step)}. A mark is {step, colour}, and stands just before its step.
 
-import { html, number, show, svg } from "./dom.js";
+import { html, show, svg } from "./dom.js";
+import { digitsToTell, number } from "./numbers.js";
+import { colour } from "./runs.js";
 
 const HEIGHT = 170;
 const SMOOTH_ABOVE = 60; // points
-const MARGIN = { left: 46, right: 10, top: 8, bottom: 22 };
-const colour = (i) => ({ "--series": `var(--series-${i % 8})` });
+const MARGIN = { left: 52, right: 10, top: 8, bottom: 22 };
 
-export function chart({ title, hint, series, stacked, open }) {
+export function chart({ title, hint, series, stacked, marks }) {
   const plot = html("div", "plot");
   const step = html("span", "step");
   const values = series.map(() => html("b"));
-  const legend = series.map(({ label }, i) =>
-    html("span", { style: colour(i) }, label, " ", values[i]),
+  const legend = series.map((each, i) =>
+    html("span", { class: "swatch", style: colour(each.colour) }, each.label, " ", values[i]),
   );
   const lookups = series.map(({ points }) => new Map(points));
+  const digits = series.map(({ points }) => digitsToTell(points.slice(-1000).map(([, v]) => v)));
   const showValues = (at) => {
     show(step, at == null ? "" : `step ${at}`);
     series.forEach(({ points }, i) =>
-      show(values[i], number(at == null ? points.at(-1)[1] : lookups[i].get(at))),
+      show(values[i], number(at == null ? points.at(-1)[1] : lookups[i].get(at), digits[i])),
     );
   };
   showValues();
   // Drawn at its real width, so that text is never stretched.
   new ResizeObserver(([{ contentRect }]) => {
-    if (contentRect.width) show(plot, draw(contentRect.width, series, stacked, showValues, open));
+    if (contentRect.width) show(plot, draw(contentRect.width, series, stacked, marks, showValues));
   }).observe(plot);
   const heading = html("h3", { title: hint }, html("span", {}, title), step);
   return html("section", "card chart", heading, plot, html("div", "legend", legend));
 }
 
-function draw(width, series, stacked, showValues, open) {
+function draw(width, series, stacked, marks, showValues) {
   const steps = [...new Set(series.flatMap(({ points }) => points.map(([step]) => step)))].sort(
     (a, b) => a - b,
   );
@@ -56,10 +59,10 @@ function draw(width, series, stacked, showValues, open) {
     ...band.map(([step, , high]) => [step, high]).reverse(),
   ];
 
-  const marks = series.map(({ points }, i) =>
+  const curves = series.map(({ points, colour: own }, i) =>
     svg(
       "g",
-      { style: colour(i) },
+      { style: colour(own) },
       bands[i].length > 0 &&
         svg("path", { class: stacked ? "area" : "spread", d: `${path(outline(bands[i]))}Z` }),
       !stacked &&
@@ -77,6 +80,24 @@ function draw(width, series, stacked, showValues, open) {
       Math.abs(x(step) - clientX + currentTarget.getBoundingClientRect().left);
     return steps.reduce((best, step) => (distance(step) < distance(best) ? step : best));
   };
+  const onclick = (event) => {
+    const [step, height] = [
+      stepAt(event),
+      event.clientY - event.currentTarget.getBoundingClientRect().top,
+    ];
+    const distance = ({ points }) => Math.abs(y(new Map(points).get(step) ?? Infinity) - height);
+    series.reduce((best, each) => (distance(each) < distance(best) ? each : best)).open(step);
+  };
+  const resumes = marks
+    .filter(({ step }) => step > steps[0] && step <= steps.at(-1))
+    .map(({ step, colour: own }) =>
+      svg("path", {
+        class: "resume",
+        style: colour(own),
+        d: `M${x(step - 0.5)},${MARGIN.top}V${HEIGHT - MARGIN.bottom}`,
+      }),
+    );
+  const yDigits = digitsToTell(yTicks, 4);
   const onpointermove = (event) => {
     const step = stepAt(event);
     cursor.setAttribute("transform", `translate(${x(step)})`);
@@ -89,14 +110,15 @@ function draw(width, series, stacked, showValues, open) {
       height: HEIGHT,
       onpointermove,
       onpointerleave: () => showValues(),
-      onclick: (event) => open(stepAt(event)),
+      onclick,
     },
     yTicks.map((t) => [
       svg("line", { class: "grid", x1: MARGIN.left, x2: width - MARGIN.right, y1: y(t), y2: y(t) }),
-      svg("text", { x: MARGIN.left - 6, y: y(t) + 4, "text-anchor": "end" }, number(t, 4)),
+      svg("text", { x: MARGIN.left - 6, y: y(t) + 4, "text-anchor": "end" }, number(t, yDigits)),
     ]),
     xTicks.map((t) => svg("text", { x: x(t), y: HEIGHT - 5, "text-anchor": "middle" }, t)),
-    marks,
+    resumes,
+    curves,
     cursor,
   );
 }
@@ -120,7 +142,7 @@ function stack(series, steps) {
 
 function spreadBand({ points, spread }) {
   return points
-    .filter(([step]) => spread?.has(step))
+    .filter(([step]) => spread.has(step))
     .map(([step, v]) => [step, v - spread.get(step), v + spread.get(step)]);
 }
 

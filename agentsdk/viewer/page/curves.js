@@ -1,21 +1,27 @@
 // The metrics: the charts that every run is read by, then one for each other name.
 
 import { chart } from "./chart.js";
-import { html, note, number, show, sign, signed } from "./dom.js";
+import { card, html, note, show, table } from "./dom.js";
 import { get, linkTo } from "./link.js";
+import { digitsToTell, number, sign, signed } from "./numbers.js";
+import { hasSteps, settingsAt, swatch, written } from "./runs.js";
+import { differences, resumes } from "./settings.js";
 
+const TIME = /^time\/(?!step$)([^/]+)$/; // the deeper names are means per call, and overlap
 const CHARTS = [
   ["Reward", /^reward\/(mean)$/, "The mean reward of a step's rollouts"],
   ["Reward by role", /^reward\/role\/(.+)/],
   ["Reward by component", /^reward\/component\/(.+)/],
+  ["Loss", /^(?:policies\/)?(.*(?:actor|eval))\/sft_loss$/],
   ["Evaluation", /^eval\/(reward)$/, "The band is one standard error"],
+  ["Evaluation by set", /^eval\/set\/([^/]+)\/reward$/, "The band is one standard error"],
   ["Evaluation: pass@k", /^eval\/(pass@.+)/],
   ["Evaluation by role", /^eval\/role\/(.+)/],
   ["Evaluation by source", /^eval\/source\/(.+)/],
   [
     "KL",
-    /^(?:actor\/|policies\/(?=.+\/actor\/))(.*\b(?:ppo_)?kl)$/,
-    "kl: from the reference model. ppo_kl: from the policy before the update",
+    /^(?:actor\/|policies\/)?((?:.+\/actor\/)?(?:kl_loss|ppo_kl)|(?:.+\/)?teacher\/kl)$/,
+    "kl_loss: from the reference model. ppo_kl: from the policy before the update",
   ],
   [
     "Logprob gap",
@@ -24,64 +30,50 @@ const CHARTS = [
   ],
   ["Reply length", /^rollout\/(reply_tokens)$/],
   ["Failed or cut short, in rollouts", /^rollout\/(failed|timeout|empty|truncated)$/],
-  ["Where the time goes, in seconds", /^time\/(?!step$)(.+)/],
+  ["Calls", /^calls\/(.+)/],
+  ["Calls that failed", /^errors\/(.+)/],
+  ["Calls that timed out", /^timeouts\/(.+)/],
+  ["Where the time goes, in seconds", TIME],
 ];
-const TILES = [
-  ["Reward", "reward/mean"],
-  ["Evaluation", "eval/reward"],
-  ["Logprob gap", "rollout/logprob_gap"],
-  ["Reply tokens", "rollout/reply_tokens"],
-  ["Seconds a step", "time/step"],
-];
-let loaded = {};
+const TILES = {
+  "reward/mean": "Reward",
+  "actor/sft_loss": "Loss",
+  "eval/reward": "Evaluation",
+  "eval/sft_loss": "Held-out loss",
+  "eval/pass@1": "pass@1",
+  "rollout/logprob_gap": "Logprob gap",
+  "rollout/reply_tokens": "Tokens per reply",
+  "time/step": "Seconds per step",
+};
+const HINT =
+  "Click a chart to open the rollouts of that step. A dashed line marks a resume with other " +
+  "settings. A long curve is drawn faintly, behind its running mean.";
+const loaded = new Map();
 
-export async function showCurves(main, run) {
-  if (loaded.at !== run.metrics_changed)
-    loaded = { at: run.metrics_changed, lines: await get("metrics") };
-  const curves = byName(loaded.lines);
-  if (!curves.size)
-    return show(main, note("No metrics yet. They will appear here as steps finish."));
-
-  const others = new Set(curves.keys());
-  const mainCharts = CHARTS.flatMap(([title, pattern, hint]) => {
-    const names = [...curves.keys()].filter((name) => pattern.test(name));
-    names.forEach((name) => others.delete(name));
-    const series = names.map((name) => ({
-      label: name.match(pattern)[1],
-      points: curves.get(name),
-      spread: spreadOf(name, curves),
-    }));
-    const stacked = names[0]?.startsWith("time/") && series.some(({ points }) => points.length > 1);
-    return names.length ? [chart({ title, hint, series, stacked, open: opener(names[0]) })] : [];
-  });
-  others.delete("eval/stderr");
-  const otherCharts = [...others]
-    .sort()
-    .map((name) =>
-      chart({
-        title: name,
-        series: [{ label: "value", points: curves.get(name) }],
-        open: opener(name),
-      }),
-    );
+export async function showCurves(main, runs) {
+  const all = await Promise.all(runs.map(load));
+  const measured = all.filter(({ curves }) => curves.size);
   const scrolled = main.scrollTop;
   show(
     main,
-    html(
-      "div",
-      "tiles",
-      TILES.filter(([, name]) => curves.has(name)).map(([title, name]) =>
-        tile(title, name, curves.get(name)),
-      ),
+    runs.length > 1 ? differences(runs) : tiles(all[0]),
+    all.map((each) => notFinite(each, runs.length > 1)),
+    results(measured.filter(({ run }) => !hasSteps(run))),
+    charts(
+      measured.filter(({ run }) => hasSteps(run)),
+      runs.length > 1,
     ),
-    notFinite(loaded.lines),
-    html("div", "charts", mainCharts),
-    note(
-      "Click a chart to open the rollouts of that step. A long curve is drawn faintly, behind its running mean.",
-    ),
-    others.size > 0 && [html("h2", {}, "Other metrics"), html("div", "charts small", otherCharts)],
+    !measured.length && note("No metrics yet. They will appear here as soon as they are stored."),
   );
   main.scrollTop = scrolled;
+}
+
+async function load(run, place) {
+  if (loaded.get(run.name)?.at !== run.metrics_changed) {
+    const lines = await get("metrics", { run: run.name });
+    loaded.set(run.name, { at: run.metrics_changed, lines, curves: byName(lines) });
+  }
+  return { ...loaded.get(run.name), run, place };
 }
 
 function byName(lines) {
@@ -96,44 +88,115 @@ function byName(lines) {
   return curves;
 }
 
+// A standard error is shown with its mean, and not on its own.
+const errorsOf = (name, curves) =>
+  new Map(
+    /^eval\/(set\/[^/]+\/)?reward$/.test(name) ? curves.get(name.replace(/reward$/, "stderr")) : [],
+  );
+const namesOf = (measured) =>
+  [...new Set(measured.flatMap(({ curves }) => [...curves.keys()]))].filter(
+    (name) => !/^eval\/(set\/[^/]+\/)?stderr$/.test(name),
+  );
+
+function latest(name, curves) {
+  if (!curves.has(name)) return number(null);
+  const [step, value] = curves.get(name).at(-1);
+  const error = errorsOf(name, curves).get(step);
+  if (error == null) return number(value);
+  const digits = digitsToTell([value - error, value + error, value]);
+  return [number(value, digits), html("small", {}, ` ± ${number(error, 2)}`)];
+}
+
+// Alone, a run has related metrics on one chart. Among others, it has one colour on every chart.
+function charts(measured, several) {
+  if (!measured.length) return null;
+  const names = namesOf(measured);
+  const marks = measured.flatMap(({ run, place }) =>
+    resumes(run).map(({ step }) => ({ step, colour: several ? place : 7 })),
+  );
+  const series = (name, { run, curves }, label, colour) => ({
+    label,
+    colour,
+    points: curves.get(name),
+    spread: errorsOf(name, curves),
+    open: (step) => openRollouts(run, /(^|\/)eval\b/.test(name), step),
+  });
+  const byRun = (name, title, hint) => {
+    const own = measured.filter(({ curves }) => curves.has(name));
+    const lines = own.map((one) => series(name, one, several ? one.run.name : "value", one.place));
+    return chart({ title, hint, marks, series: lines });
+  };
+  const others = new Set(names);
+  const main = CHARTS.flatMap(([title, pattern, hint]) => {
+    const related = several && pattern === TIME ? [] : names.filter((name) => pattern.test(name));
+    const label = (name) => name.match(pattern)[1];
+    related.forEach((name) => others.delete(name));
+    if (several)
+      return related.map((name) =>
+        byRun(name, related.length > 1 ? `${title}: ${label(name)}` : title, hint),
+      );
+    const lines = related.map((name, i) => series(name, measured[0], label(name), i));
+    const stacked = pattern === TIME && lines.some(({ points }) => points.length > 1);
+    return lines.length ? [chart({ title, hint, marks, stacked, series: lines })] : [];
+  });
+  const rest = [...others].sort().map((name) => byRun(name, name));
+  return [
+    html("div", "charts", main),
+    note(HINT),
+    rest.length > 0 && [html("h2", {}, "Other metrics"), html("div", "charts small", rest)],
+  ];
+}
+
+function openRollouts(run, evaluation, step) {
+  if (written(run, evaluation)[step])
+    location.hash = linkTo({
+      view: "rollouts",
+      run: run.name,
+      evaluation: evaluation ? 1 : null,
+      step,
+    });
+}
+
+// What `eval` and `rollout` measured: one value of each metric, and so no curve.
+function results(measured) {
+  if (!measured.length) return null;
+  const rows = namesOf(measured).map((name) => [
+    name,
+    ...measured.map(({ curves }) => latest(name, curves)),
+  ]);
+  const heads = ["", ...measured.map(({ run, place }) => swatch(run.name, place))];
+  return card("settings results", "Results", table(heads, rows));
+}
+
 // A curve has no point for such a value, and would hide it.
-function notFinite(lines) {
+function notFinite({ run, lines }, several) {
   const found = lines.flatMap((line) =>
     Object.keys(line)
       .filter((name) => line[name] === null)
       .map((name) => `${name} at step ${line.step}`),
   );
   const more = found.length > 3 ? `, and ${found.length - 3} more` : "";
-  return (
-    found.length > 0 &&
-    html("p", "card warning", `Not finite: ${found.slice(0, 3).join(", ")}${more}.`)
-  );
+  const text = `Not finite${several ? ` in ${run.name}` : ""}: ${found.slice(0, 3).join(", ")}${more}.`;
+  return found.length > 0 && html("p", "card warning", text);
 }
 
-const spreadOf = (name, curves) =>
-  name === "eval/reward" ? new Map(curves.get("eval/stderr")) : undefined;
-
-const opener = (name) => (step) => {
-  location.hash = linkTo({
-    view: "rollouts",
-    evaluation: name.startsWith("eval/") ? 1 : null,
-    step,
-  });
-};
-
-function tile(title, name, points) {
-  const [[firstStep, first], [lastStep, last]] = [points[0], points.at(-1)];
-  const change = html(
-    "span",
-    name.includes("reward") ? sign(last - first) : "",
-    signed(last - first),
-  );
-  const detail = points.length > 1 ? [change, ` since step ${firstStep}`] : `at step ${lastStep}`;
-  return html(
-    "section",
-    "card tile",
-    html("h3", {}, title),
-    html("b", {}, number(last)),
-    html("small", {}, detail),
-  );
+function tiles({ run, curves }) {
+  const tile = (name) => {
+    // A reward is not compared with one that was summed with other weights.
+    const weights = ([step]) => JSON.stringify(settingsAt(run, step)["algorithm.reward_weights"]);
+    const [all, isReward] = [curves.get(name), /reward|pass/.test(name)];
+    const points = all.filter((point) => !isReward || weights(point) === weights(all.at(-1)));
+    const [[firstStep, first], [lastStep, last]] = [points[0], points.at(-1)];
+    const mood = isReward ? sign(last - first) : "";
+    const change = [html("span", mood, signed(last - first)), ` since step ${firstStep}`];
+    const detail = hasSteps(run) && (points.length > 1 ? change : `at step ${lastStep}`);
+    return card(
+      "tile",
+      TILES[name],
+      html("b", {}, latest(name, curves)),
+      html("small", {}, detail),
+    );
+  };
+  const names = Object.keys(TILES).filter((name) => curves.has(name));
+  return html("div", "tiles", names.map(tile));
 }

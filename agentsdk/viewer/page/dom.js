@@ -1,4 +1,4 @@
-// Elements and numbers. A string given as a child always becomes text, never markup.
+// Elements. A string given as a child always becomes text, never markup.
 
 export const html = (tag, ...rest) => fill(document.createElement(tag), ...rest);
 export const svg = (tag, ...rest) =>
@@ -25,21 +25,25 @@ export function show(element, ...children) {
 
 export const note = (...text) => html("p", "note", text);
 export const problem = (error) => html("p", { class: "problem", role: "alert" }, error.message);
-export const count = (n, noun) => `${n.toLocaleString("en")} ${noun}${n === 1 ? "" : "s"}`;
+export const card = (kind, title, ...content) =>
+  html("section", `card ${kind}`, title && html("h3", {}, title), content);
+export const fold = (title, ...content) => html("details", {}, html("summary", {}, title), content);
+export const asText = (value) =>
+  typeof value === "string" ? value : JSON.stringify(value, null, 2);
 
-export function number(value, digits = 3) {
-  if (value == null) return "–";
-  const size = Math.abs(value);
-  const text =
-    size >= 1e4
-      ? value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: digits })
-      : size >= 100
-        ? Math.round(value).toLocaleString("en")
-        : size && size < 1e-3
-          ? Number(value.toPrecision(2)).toExponential()
-          : String(Number(value.toPrecision(digits)));
-  return text.replace(/^-/, "−");
+// The first cell of each row names it.
+export function table(heads, rows) {
+  const row = ([name, ...cells]) =>
+    html(
+      "tr",
+      {},
+      html("th", {}, name),
+      cells.map((cell) => html("td", {}, cell)),
+    );
+  return html(
+    "table",
+    {},
+    heads && html("thead", {}, row(heads)),
+    html("tbody", {}, rows.map(row)),
+  );
 }
-
-export const signed = (value) => (value > 0 ? "+" : "") + number(value);
-export const sign = (value) => (value > 0 ? "up" : value < 0 ? "down" : "flat");

@@ -1,165 +1,221 @@
-// One group: its rollouts, the chosen rollout's siblings, and the chosen sample.
+// The open rollout: its timeline or one of its samples, or the same row of another evaluation.
 
 import { explain } from "./advantage.js";
-import { count, html, note, number, problem, show, sign, signed } from "./dom.js";
+import { rolloutChips } from "./chips.js";
+import { card, html, note, problem, show } from "./dom.js";
 import { get, linkTo, linkWith, place } from "./link.js";
-import { conversation, tokens } from "./sample.js";
+import { conversation, speakers, timeline } from "./messages.js";
+import { count, number, sign, signed } from "./numbers.js";
+import { failure, outcome } from "./outcome.js";
+import { hasSteps, written } from "./runs.js";
+import { tokens } from "./tokens.js";
 
 let shown;
 
-export async function showGroup(pane, run) {
+export async function showGroup(pane, runs, run) {
   const now = place();
-  const key = linkTo(now);
+  const others = otherEvaluations(runs, run, now);
+  const stored = [written(run, now.evaluation)[now.at], others.map(({ time }) => time)];
+  const key = linkTo({ ...now, stored });
   if (key === shown) return;
   shown = key;
-  if (!now.group) return show(pane);
-  const content = await describe(now, run).catch(problem);
+  if (!now.at) return show(pane);
+  const content = await describe(now, run, others).catch(problem);
   if (key === shown) show(pane, content);
 }
 
-async function describe(now, run) {
-  const where = { evaluation: now.evaluation, step: now.at, group: now.group };
-  const group = await get("group", where);
-  const rollout = now.rollout
-    ? group.find(({ rollout_id }) => rollout_id === now.rollout)
-    : group[0];
-  if (!rollout) throw new Error(`There is no rollout ${now.rollout} in this group.`);
-  const index = Number(
-    now.sample ??
-      Math.max(
-        0,
-        rollout.samples.findIndex(({ role }) => role === now.role),
-      ),
+// Those of the same rows: the run's other steps, and other runs that have the same data.
+function otherEvaluations(runs, run, { evaluation, at }) {
+  if (!evaluation && run.kind !== "eval") return [];
+  const stepsOf = (other) => (other.kind === "eval" ? ["all"] : other.evaluations.map(String));
+  return runs
+    .filter(({ evaluated_data }) => evaluated_data === run.evaluated_data)
+    .flatMap((other) => stepsOf(other).map((step) => ({ run: other, step })))
+    .filter((other) => other.run !== run || (hasSteps(run) && other.step !== at))
+    .map((other) => ({ ...other, time: written(other.run, true)[other.step] }));
+}
+
+async function describe(now, run, others) {
+  const open = await load(run, now.evaluation, now.at, now, now.rollout);
+  const versus = others.find(
+    (other) => other.step === now.versus && other.run.name === (now.versus_run ?? run.name),
   );
-  const sample = rollout.samples[index];
-  const content =
-    rollout.samples.length &&
-    (await get("sample", { ...where, rollout: rollout.rollout_id, sample: index }));
+  const chooser = others.length > 0 && compareWith(others, versus, run);
+  if (versus)
+    return [
+      html("div", "heading", html("h2", {}, `Row ${open.rollout.row}`), chooser),
+      await sideBySide(open, versus, now).catch(problem),
+    ];
+  const chosen = chosenSample(open, now);
+  const sample = open.rollout.samples[chosen];
+  const left = sample ? await transcript(open, chosen, now) : timelineCard(open, true);
+  const right = [sample && explain(sample, open), outcome(open)];
   return [
-    heading(rollout, group),
-    rollout.error &&
+    heading(open, chooser),
+    failure(open.rollout),
+    tabs(open, chosen),
+    html("div", "sample", left, html("div", "side", right)),
+  ];
+}
+
+// Without the id of a group, that of the row is looked up.
+async function load(run, evaluation, step, { group: id, row }, rolloutId) {
+  const search = { run: run.name, evaluation, step };
+  const where = { ...search, ...(id ? { group: id } : await findRow(search, row)) };
+  const group = await get("group", where);
+  const rollout = rolloutId ? group.find(({ rollout_id }) => rollout_id === rolloutId) : group[0];
+  if (!rollout) throw new Error(`There is no rollout ${rolloutId} in this group.`);
+  where.rollout = rollout.rollout_id;
+  return { run, where, group, rollout, ...(await get("rollout", where)) };
+}
+
+async function findRow(search, row) {
+  for (let next = {}; next;) {
+    const page = await get("groups", { ...search, row, ...next });
+    if (page.groups.length) return { step: page.groups[0].step, group: page.groups[0].group_id };
+    if (page.problems.length) throw new Error(page.problems[0]);
+    next = page.next;
+  }
+  throw new Error(`Row ${row} is not stored in that evaluation of ${search.run}.`);
+}
+
+// The index of the sample to show, or undefined for the timeline.
+function chosenSample({ rollout, timeline }, now) {
+  if (now.sample === "all") return undefined;
+  if (now.sample) return Number(now.sample);
+  if (rollout.samples.length === 1) return 0;
+  return timeline.find(({ sample }) => rollout.samples[sample].role === now.role)?.sample;
+}
+
+const evaluationName = (run, step, named) =>
+  [named && run.name, hasSteps(run) && `step ${step}`].filter(Boolean).join(", ");
+
+function compareWith(others, versus, run) {
+  const onchange = ({ target }) => {
+    const other = others[target.value];
+    location.hash = linkWith({ versus: other?.step, versus_run: other?.run.name });
+  };
+  return html(
+    "select",
+    { "aria-label": "Compare with", onchange },
+    html("option", { value: "" }, versus ? "Stop comparing" : "Compare with…"),
+    others.map((other, value) =>
       html(
-        "section",
-        "card error",
-        html("h3", {}, "Why it did not finish"),
-        html("pre", {}, rollout.error),
+        "option",
+        { value, selected: other === versus },
+        `Compare with ${evaluationName(other.run, other.step, other.run !== run)}`,
       ),
-    texts(rollout),
-    sample
-      ? [
-          siblings(rollout, sample),
-          html(
-            "div",
-            "sample",
-            transcript(sample, content, now),
-            explain(sample, rollout, group, run),
-          ),
-        ]
-      : note("No chat of this rollout replied."),
-  ];
-}
-
-// Coloured by how its reward compares with the rest of its group.
-export function rolloutChip(rollout, group, href, inOpenGroup) {
-  const rewards = group.map(({ reward }) => reward).filter((reward) => reward != null);
-  const lead = rewards.reduce((sum, reward) => sum + (rollout.reward - reward), 0);
-  const broken = rollout.status !== "ok";
-  const classes = [
-    "chip",
-    broken ? "broken" : rollout.reward == null ? "flat" : sign(lead),
-    rollout.matches === false && "faded",
-    inOpenGroup && rollout.rollout_id === (place().rollout ?? group[0].rollout_id) && "on",
-  ];
-  return html(
-    "a",
-    { href, class: classes.filter(Boolean).join(" "), title: rollout.rollout_id },
-    broken ? rollout.status : number(rollout.reward, 2),
-  );
-}
-
-function heading(rollout, group) {
-  const fact = (name, value) => html("span", {}, `${name} `, html("b", {}, value));
-  const figures = (values) =>
-    Object.entries(values)
-      .filter(([name]) => name !== "reward")
-      .map(([name, value]) => fact(name, number(value)));
-  const chips = group.map((other) =>
-    rolloutChip(other, group, linkWith({ rollout: other.rollout_id, sample: null }), true),
-  );
-  return html(
-    "div",
-    "heading",
-    html("h2", {}, `Rollout ${group.indexOf(rollout) + 1} of ${group.length}`),
-    html("div", "chips", chips),
-    html(
-      "div",
-      "facts",
-      fact("step", place().at),
-      fact("row", rollout.row),
-      rollout.agent ? fact("agent", rollout.agent) : null,
-      rollout.eval_set ? fact("set", rollout.eval_set) : null,
-      fact("id", rollout.rollout_id),
-      fact("status", rollout.status),
-      fact("seconds", number(rollout.seconds, 2)),
-      fact("reward", number(rollout.reward)),
-      figures(rollout.rewards),
-      figures(rollout.logged),
     ),
   );
 }
 
-// The output, where there are several chats to choose it from, and what was logged as text.
-function texts({ output, notes, samples }) {
-  const named = Object.entries(notes);
-  if (output != null && samples.length > 1) named.unshift(["output", [output]]);
-  const entry = ([name, values]) => [html("h3", {}, name), values.map((v) => html("pre", {}, v))];
-  return named.length > 0 && html("section", "card texts", named.map(entry));
-}
-
-function siblings({ samples }, chosen) {
-  const tabs = samples.map((sample, i) => {
-    const namesakes = samples.filter(({ role }) => role === sample.role);
-    const name =
-      namesakes.length > 1 ? `${sample.role} ${namesakes.indexOf(sample) + 1}` : sample.role;
+// Every evaluation has the same seeds, so a rollout is put beside the one of the same number.
+async function sideBySide(open, versus, now) {
+  const step = hasSteps(versus.run) ? versus.step : null;
+  const first = await load(versus.run, 1, step, { row: open.rollout.row });
+  const twin = first.group[open.group.indexOf(open.rollout)] ?? first.rollout;
+  const group = { group: twin.group_id };
+  const other =
+    twin === first.rollout
+      ? first
+      : await load(versus.run, 1, first.where.step, group, twin.rollout_id);
+  const isEarlier = other.run === open.run && Number(step) < Number(now.at);
+  const column = (side) => {
+    const title = evaluationName(side.run, side.where.step, other.run !== open.run);
+    const linkOf = (rollout) =>
+      linkWith({ rollout: open.group[side.group.indexOf(rollout)]?.rollout_id });
     return html(
-      "a",
-      {
-        href: linkWith({ sample: i }),
-        class: sample === chosen ? "on" : "",
-        title: `chat ${sample.chat_id}, part ${sample.part}`,
-      },
-      name,
-      sample.advantage != null && html("small", sign(sample.advantage), signed(sample.advantage)),
+      "div",
+      "side",
+      html(
+        "div",
+        "heading",
+        html("h2", {}, title),
+        rolloutChips(side.group, side.rollout.rollout_id, linkOf),
+      ),
+      failure(side.rollout),
+      timelineCard(side, false),
+      outcome(side),
     );
-  });
-  return html("nav", "siblings", tabs);
+  };
+  return html("div", "versus", (isEarlier ? [other, open] : [open, other]).map(column));
 }
 
-function transcript(sample, content, now) {
-  const asTokens = now.as === "tokens" || !content.messages.length;
+function heading({ run, where, group, rollout }, chooser) {
+  const facts = {
+    step: hasSteps(run) ? where.step : null,
+    row: rollout.row,
+    set: rollout.eval_set,
+    agent: rollout.agent || null,
+    id: rollout.rollout_id,
+    status: rollout.status,
+    seconds: run.command === "sft" ? null : number(rollout.seconds, 2),
+  };
+  const linkOf = ({ rollout_id }) => linkWith({ rollout: rollout_id, sample: null });
+  return html(
+    "div",
+    "heading",
+    html("h2", {}, `Rollout ${group.indexOf(rollout) + 1} of ${group.length}`),
+    rolloutChips(group, rollout.rollout_id, linkOf),
+    chooser,
+    html(
+      "div",
+      "facts",
+      Object.entries(facts).map(
+        ([name, value]) => value != null && html("span", {}, `${name} `, html("b", {}, value)),
+      ),
+    ),
+  );
+}
+
+function tabs(open, chosen) {
+  const tab = (sample, on, ...content) =>
+    html("a", { href: linkWith({ sample }), class: on ? "on" : "" }, content);
+  const samples = [...speakers(open)].map(([index, { name }]) => {
+    const { advantage } = open.rollout.samples[index];
+    const figure = advantage != null && html("small", sign(advantage), signed(advantage));
+    return tab(index, index === chosen, name, figure);
+  });
+  return html(
+    "nav",
+    "siblings",
+    samples.length > 1 && tab("all", chosen == null, "Timeline"),
+    samples,
+  );
+}
+
+function timelineCard(open, linked) {
+  const content = open.rollout.samples.length
+    ? timeline(open, linked)
+    : note("No chat of this rollout replied.");
+  return card("transcript", null, content);
+}
+
+async function transcript(open, index, now) {
+  const sample = open.rollout.samples[index];
+  const asTokens = now.as === "tokens" || !open.messages[index].length;
   // The mask says what may be trained. Without an advantage, nothing was.
   const masked = sample.advantage == null ? "sampled" : "trained";
   const trained = sample.advantage == null ? "none" : sample.trained_tokens.toLocaleString("en");
   const choice = (label, as, on) =>
     html("a", { href: linkWith({ as }), class: on ? "on" : "" }, label);
-  return html(
-    "section",
-    "card transcript",
+  const bar = html(
+    "div",
+    "bar",
     html(
       "div",
-      "bar",
-      html(
-        "div",
-        "switch",
-        choice("Conversation", null, !asTokens),
-        choice("Tokens", "tokens", asTokens),
-      ),
-      html(
-        "small",
-        {},
-        `${count(sample.tokens, "token")}, ${trained} trained · policy ${sample.policy}`,
-      ),
+      "switch",
+      choice("Conversation", null, !asTokens),
+      choice("Tokens", "tokens", asTokens),
     ),
-    asTokens ? tokens(content, masked) : conversation(content),
+    html(
+      "small",
+      {},
+      `${count(sample.tokens, "token")}, ${trained} trained · policy ${sample.policy}`,
+    ),
   );
+  const content = asTokens
+    ? tokens(await get("sample", { ...open.where, sample: index }), masked)
+    : conversation(open, index);
+  return card("transcript", null, bar, content);
 }

@@ -1,169 +1,131 @@
-// The filters, and the groups that pass them.
+// The groups that pass the filters.
 
+import { rolloutChips } from "./chips.js";
 import { html, note, problem, show } from "./dom.js";
-import { rolloutChip, showGroup } from "./group.js";
+import { FILTERS, filters, showFilters } from "./filters.js";
+import { showGroup } from "./group.js";
 import { get, linkTo, linkWith, pick, place } from "./link.js";
+import { hasSteps, written } from "./runs.js";
 
-const FILTERS = ["evaluation", "step", "role", "status", "min", "max", "text"];
-const filters = html("form", { class: "filters", onsubmit: (event) => event.preventDefault() });
+const LARGEST_PAGE = 500;
 const list = html("div", "groups");
 const detail = html("article", "detail");
-const roles = new Set();
-let listing; // {key, search, steps, groups, next, busy, error}
+const found = new Map(); // by run: {roles, sets}
+let runs, run;
+let listing; // {search, stamps, groups, problems, next, busy, sought}
 
-export async function showRollouts(main, run) {
+export async function showRollouts(main, ...now) {
+  [runs, run] = now;
   if (!main.contains(list)) show(main, html("aside", {}, filters, list), detail);
-  const search = pick(place(), FILTERS);
-  const steps = search.evaluation ? run.evaluations : run.steps;
-  const waiting = listing?.groups.length === 0 && String(listing.steps) !== String(steps);
-  if (linkTo(search) !== listing?.key || waiting) {
-    listing = { key: linkTo(search), search, steps, groups: [], next: {} };
-    list.scrollTop = 0;
-    loadMore(run, listing);
-  }
-  showFilters(run);
-  showList(run);
-  await showGroup(detail, run);
+  if (!found.has(run.name)) found.set(run.name, { roles: new Set(), sets: new Set() });
+  const search = { ...pick(place(), FILTERS), run: run.name };
+  const isLost = openKey() && openKey() !== listing?.sought && !listing?.groups.some(isOpen);
+  if (!listing || linkTo(search) !== linkTo(listing.search) || isStale() || isLost)
+    startListing(search, place().at);
+  showList();
+  await showGroup(detail, runs, run);
 }
 
-async function loadMore(run, mine) {
+const stamps = () => written(run, listing.search.evaluation);
+const openKey = ({ at, group, row } = place()) => at && linkTo({ at, group, row });
+
+function isOpen(group) {
+  const now = place();
+  const same = now.group ? now.group === group.group_id : now.row === String(group.row);
+  return same && now.at === String(group.step);
+}
+
+// A resume has dropped or replaced a step, or the first groups may have come.
+function isStale() {
+  const [before, now] = [Object.entries(listing.stamps), stamps()];
+  const hasGrown = Object.keys(now).length > before.length;
+  return before.some(([step, time]) => now[step] !== time) || (hasGrown && !listing.groups.length);
+}
+
+// The list begins at the open group's step, so that a link need not load all that lies before it.
+function startListing(search, from) {
+  const all = written(run, search.evaluation);
+  const next = all[from] && !search.step ? { from_step: Number(from) } : {};
+  listing = { search, stamps: all, groups: [], problems: [], next, from: next.from_step };
+  listing.sought = from && openKey();
+  list.scrollTop = 0;
+  loadMore(listing, Boolean(listing.sought));
+}
+
+async function loadMore(mine, seeking) {
   const before = mine.groups.length;
+  const isInOpenStep = () => [undefined, Number(place().at)].includes(mine.next.from_step);
+  // A search of many steps comes back in parts, some of them empty.
+  const lacks = () =>
+    mine.groups.length === before || (seeking && !mine.groups.some(isOpen) && isInOpenStep());
   mine.busy = true;
   try {
-    // A search of many steps comes back in parts, some of them empty.
-    while (mine === listing && mine.next && mine.groups.length === before) {
-      showList(run);
-      const page = await get("groups", { ...mine.search, ...mine.next });
-      page.roles.forEach((role) => roles.add(role));
+    while (mine === listing && mine.next && lacks()) {
+      showList();
+      const limit = seeking && mine.groups.length ? LARGEST_PAGE : null;
+      const page = await get("groups", { ...mine.search, ...mine.next, limit });
+      for (const [kind, names] of Object.entries(found.get(mine.search.run)))
+        page[kind].forEach((name) => names.add(name));
       mine.groups.push(...page.groups);
+      mine.problems.push(...page.problems.map((message) => ({ message })));
       mine.next = page.next;
     }
   } catch (error) {
-    mine.error = error;
+    mine.problems.push(error);
   }
   mine.busy = false;
   if (mine !== listing) return;
-  showFilters(run);
-  showList(run);
+  showList();
+  if (seeking) list.querySelector(".group.on")?.scrollIntoView({ block: "center" });
   const [first] = mine.groups;
-  if (first && !place().group && !list.closest("[hidden]")) location.replace(linkToGroup(first));
+  if (first && !openKey() && !list.closest("[hidden]")) location.replace(linkToGroup(first));
 }
 
-function showFilters(run) {
-  const now = place();
-  const set = (name) => (event) => {
-    const step = name === "evaluation" ? null : place().step;
-    location.hash = linkTo({
-      view: "rollouts",
-      ...pick(place(), FILTERS),
-      step,
-      [name]: event.target.value,
-    });
-  };
-  const select = (name, options) =>
-    html(
-      "select",
-      { name, "aria-label": name, onchange: set(name) },
-      options.map(([value, label = value]) =>
-        html("option", { value, selected: String(value) === (now[name] ?? "") }, label),
-      ),
-    );
-  const input = (name, type, placeholder) =>
-    html("input", {
-      name,
-      type,
-      placeholder,
-      "aria-label": placeholder,
-      step: "any",
-      value: now[name],
-      onchange: set(name),
-    });
-  const unit = run.kind === "train" ? "step" : "chunk";
-  const steps = new Set([
-    ...(now.evaluation ? run.evaluations : run.steps).toReversed(),
-    now.step && Number(now.step),
-  ]);
-  const controls = [
-    run.evaluations.length > 0 &&
-      select("evaluation", [
-        ["", "Training"],
-        [1, "Evaluation"],
-      ]),
-    select("step", [
-      ["", `All ${unit}s`],
-      ...[...steps].filter(Number.isInteger).map((step) => [step, `${unit} ${step}`]),
-    ]),
-    select("role", [
-      ["", "All roles"],
-      ...[...new Set([...roles, now.role])]
-        .filter(Boolean)
-        .sort()
-        .map((role) => [role]),
-    ]),
-    select("status", [["", "Any status"], ["ok"], ["empty"], ["failed"], ["timeout"]]),
-    input("min", "number", "Reward ≥"),
-    input("max", "number", "Reward ≤"),
-    input("text", "search", "Search conversations and errors"),
-  ].filter(Boolean);
-  // The control in use is left alone, so that a new step does not take what is being typed.
-  const active = filters.contains(document.activeElement) ? document.activeElement : null;
-  const at = controls.findIndex(({ name }) => name === active?.name);
-  if (at < 0 || filters.dataset.key !== listing.key) {
-    filters.dataset.key = listing.key;
-    show(filters, controls);
-    controls[at]?.focus();
-  } else {
-    for (const other of [...filters.children]) if (other !== active) other.remove();
-    active.before(...controls.slice(0, at));
-    active.after(...controls.slice(at + 1));
-  }
-}
-
-function showList(run) {
-  const { groups, next, busy, error, search, steps } = listing;
-  const newest = (search.evaluation ? run.evaluations : run.steps).at(-1);
-  const refresh = () => {
-    listing = undefined;
-    showRollouts(list.closest("main"), run);
-  };
+function showList() {
+  const { groups, next, busy, problems } = listing;
+  const empty = Object.keys(stamps()).length ? "No rollout matches." : "No rollouts yet.";
+  const searching = hasSteps(run) && next?.from_step != null;
+  showFilters(runs, run, found.get(run.name));
   show(
     list,
-    !search.step &&
-      newest !== steps.at(-1) &&
-      html("button", { onclick: refresh }, `Show step ${newest}`),
+    restart(),
+    problems.map(problem),
     groups.map(groupRow),
-    error
-      ? problem(error)
-      : busy
-        ? note(next.from_step == null ? "Loading…" : `Searching step ${next.from_step}…`)
-        : next
-          ? html("button", { onclick: () => loadMore(run, listing) }, "More groups")
-          : !groups.length && note(steps.length ? "No rollout matches." : "No rollouts yet."),
+    busy
+      ? note(searching ? `Searching step ${next.from_step}…` : "Loading…")
+      : next
+        ? html("button", { onclick: () => loadMore(listing) }, "More groups")
+        : !groups.length && note(empty),
   );
 }
 
+// A button for what the list has skipped, or what was stored after it began.
+function restart() {
+  const { search, from } = listing;
+  const [now, before] = [stamps(), listing.stamps].map((all) => Object.keys(all).map(Number));
+  const top = hasSteps(run) ? now.at(-1) : now[0];
+  if (search.step || (now.length === before.length && (from ?? top) === top)) return null;
+  const onclick = () => {
+    startListing(search);
+    listing.sought = openKey();
+  };
+  return html("button", { onclick }, hasSteps(run) ? `Show step ${top}` : "Show all rows");
+}
+
 function groupRow(group) {
-  const now = place();
-  const on = now.group === group.group_id && now.at === String(group.step);
-  const origin = [`step ${group.step}`, `row ${group.row}`, group.data_source]
-    .filter(Boolean)
-    .join(" · ");
+  const origin = [hasSteps(run) && `step ${group.step}`, `row ${group.row}`];
+  origin.push(group.eval_set, group.data_source);
+  const chosen = isOpen(group) && (place().rollout ?? group.rollouts[0].rollout_id);
   return html(
     "div",
-    on ? "group on" : "group",
+    chosen ? "group on" : "group",
     html(
       "a",
       { href: linkToGroup(group) },
-      html("small", {}, origin),
+      html("small", {}, origin.filter(Boolean).join(" · ")),
       html("span", "prompt", group.prompt || group.group_id),
     ),
-    html(
-      "div",
-      "chips",
-      group.rollouts.map((rollout) =>
-        rolloutChip(rollout, group.rollouts, linkToGroup(group, rollout), on),
-      ),
-    ),
+    rolloutChips(group.rollouts, chosen, (rollout) => linkToGroup(group, rollout)),
   );
 }
 
@@ -172,6 +134,7 @@ function linkToGroup(group, rollout = group.rollouts.find(({ matches }) => match
     view: "rollouts",
     at: group.step,
     group: group.group_id,
+    row: group.row,
     rollout: rollout.rollout_id,
     sample: null,
   });

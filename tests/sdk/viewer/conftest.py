@@ -1,14 +1,18 @@
+import functools
+
 import pytest
 
-from tests.sdk.viewer.runs import viewer, write_run
+from tests.sdk.viewer.runs import MODEL, WRITERS
 
 
 @pytest.fixture(scope="session")
 def run_folder(tmp_path_factory):
-    return write_run(tmp_path_factory.mktemp("viewer") / "demo")
+    """`run_folder("gdpo")` is the folder of one of `WRITERS`, which is run once."""
+    root = tmp_path_factory.mktemp("viewer")
 
+    @functools.cache
+    def folder(name):
+        WRITERS[name](MODEL, root / name)
+        return root / name
 
-@pytest.fixture(scope="session")
-def url(run_folder):
-    with viewer(run_folder) as url:
-        yield url
+    return folder

@@ -9,6 +9,7 @@ from agentsdk import Agent
 MARKUP = "<script>window.ran = 1</script><img src=x onerror='window.ran = 1'>"
 HEBREW = "שלום Python עולם"
 BROKEN_CALL = '{"name": "add", "arguments": {"a": 18+20}}'
+LONG_NUMBER = 12345678901234567891
 CRASHING_ROW = 1
 
 
@@ -35,7 +36,7 @@ class Team(Agent):
             os.kill(os.getpid(), signal.SIGKILL)
         referee = self.chat("referee", HEBREW, train=False)
         solver = self.chat("solver", raw_prompt, tools=[add])
-        opening = calls(addition(number, 7000), addition(-1, 0), BROKEN_CALL)
+        opening = calls(addition(number, 7000), addition(-1, LONG_NUMBER), BROKEN_CALL)
         reply = await solver.reply(sampling_params, prefill=f"<think>Let me add.</think>{opening}")
         solver.reward_turn(round(self.rng.random(), 2))
         await solver.call_tools(reply)

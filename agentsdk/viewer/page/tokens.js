@@ -1,41 +1,11 @@
-// A sample's content, as messages or as the tokens that the trainer saw.
+// A sample as the tokens that the trainer saw.
 
-import { html, note, number, show } from "./dom.js";
+import { html, note, show } from "./dom.js";
+import { cutOff } from "./messages.js";
+import { number, signed } from "./numbers.js";
 
-const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 2));
-
-export const conversation = ({ messages }) => html("div", "messages", messages.map(message));
-
-function message({ role, name, content, reasoning_content, tool_calls }) {
-  const parts = Array.isArray(content) ? content.map((part) => part?.text ?? part) : [content];
-  const kind = ["system", "assistant", "tool"].includes(role) ? role : "user";
-  return html(
-    "div",
-    `message ${kind}`,
-    html("h4", {}, [role, name].filter(Boolean).join(" · ")),
-    reasoning_content
-      ? html(
-          "details",
-          { open: true },
-          html("summary", {}, "thinking"),
-          html("p", {}, asText(reasoning_content)),
-        )
-      : null,
-    parts.filter((part) => part != null && part !== "").map((part) => html("p", {}, asText(part))),
-    Array.from(tool_calls ?? [], (call) => toolCall(call.function ?? call)),
-  );
-}
-
-function toolCall(call) {
-  return html(
-    "div",
-    "call",
-    html("b", {}, `${call.name}`),
-    html("pre", {}, asText(call.arguments)),
-  );
-}
-
-export function tokens({ token_ids, loss_mask, logprobs, versions, turns, pieces }, masked) {
+export function tokens(content, masked) {
+  const { token_ids, loss_mask, logprobs, versions, turns, pieces, columns } = content;
   const turnOf = new Array(token_ids.length);
   for (const turn of turns) turnOf.fill(turn, turn.start, turn.end);
   const details = new Map();
@@ -49,7 +19,8 @@ export function tokens({ token_ids, loss_mask, logprobs, versions, turns, pieces
         ? (stream[stream.length - 1] += piece)
         : stream.push(piece);
     }
-    const [logprob, version] = loss_mask[i] ? [logprobs[trained], versions[trained++]] : [];
+    const at = loss_mask[i] ? trained++ : -1;
+    const [logprob, version] = [logprobs[at], versions[at]];
     const span = token(piece, loss_mask[i], logprob);
     details.set(
       span,
@@ -62,13 +33,15 @@ export function tokens({ token_ids, loss_mask, logprobs, versions, turns, pieces
             : `logprob ${number(logprob)} (${number(100 * Math.exp(logprob))}%)`,
         turnOf[i] && `temperature ${turnOf[i].temperature}`,
         version != null && `weights ${version}`,
+        ...Object.entries(columns).map(
+          ([name, values]) => at >= 0 && `${name} ${signed(values[at])}`,
+        ),
       ]
         .filter(Boolean)
         .join(" · "),
     );
     stream.push(span);
-    if (turnOf[i]?.end === i + 1 && turnOf[i].finish_reason !== "stop")
-      stream.push(html("span", "cut", `cut off: ${turnOf[i].finish_reason}`));
+    if (turnOf[i]?.end === i + 1 && turnOf[i].finish_reason !== "stop") stream.push(cutOff());
   });
   const hint = "Point at a sampled token for its logprob.";
   const readout = html("div", "readout", hint);
