@@ -10,6 +10,7 @@ from typing import Any
 
 from agentsdk.agent.agent import Agent
 from agentsdk.common.log import logger, run_warnings
+from agentsdk.common.secrets import HIDDEN
 from agentsdk.common.threads import run_sync
 from agentsdk.config import Config
 from agentsdk.data import load_data
@@ -90,6 +91,8 @@ async def _replay(
     if (numbers := _ID.fullmatch(stored.rollout_id)) is None:
         raise RunError(f"The rollout {stored.rollout_id!r} was not sampled by an agent.")
     fields = _row_from_data(folder, config, stored) if stored.fields is None else stored.fields
+    if HIDDEN in str(fields):
+        logger.warning("The row held a secret, so the agent gets %s in its place.", HIDDEN)
     draw = Draw(int(numbers["row"]), int(numbers["epoch"] or 0), fields, stored.eval_set)
     replies = StoredReplies(group, draw.group_seed(config, stored.evaluation))
     started = datetime.fromisoformat(read_record(folder)["started"])

@@ -3,6 +3,7 @@
 import ipaddress
 import secrets
 import socket
+from collections import UserDict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from os import PathLike
@@ -14,7 +15,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from agentsdk.agent.agent import Agent
 from agentsdk.agent.endpoint.exchange import Answer, ApiError, Question
-from agentsdk.agent.endpoint.responses import Stored
+from agentsdk.agent.endpoint.responses import Item, Stored
 from agentsdk.agent.endpoint.routes import application, error_response
 from agentsdk.commands.team import Team, open_team
 from agentsdk.common.threads import run_sync
@@ -23,6 +24,7 @@ from agentsdk.records import Rollout
 from agentsdk.store.steps import Step
 
 KEY_VARIABLE = "AGENTSDK_API_KEY"
+_STORED_CHARACTERS = 1 << 26
 
 
 def serve(
@@ -72,18 +74,31 @@ def serve(
         run_sync(until_interrupted, listener)
 
 
+class RecentResponses(UserDict[str, list[Item]]):
+    """Forgets the oldest responses, so that the server's memory does not grow."""
+
+    def __init__(self, characters: int) -> None:
+        super().__init__()
+        self._room = characters
+
+    def __setitem__(self, key: str, items: list[Item]) -> None:
+        self.data[key] = items
+        self._room -= len(repr(items))
+        while self._room < 0:
+            self._room += len(repr(self.data.pop(next(iter(self.data)))))
+
+
 class TeamSpeaker:
     """Answers each request with one rollout."""
 
     def __init__(self, team: Team, model: str, key: str | None) -> None:
         self.model, self.key, self._team = model, key, team
-        self.stored: Stored = {}
+        self.stored: Stored = RecentResponses(_STORED_CHARACTERS)
 
     def find(self, key: str) -> "TeamSpeaker":
         if self.key and not secrets.compare_digest(ascii(key), ascii(self.key)):
             raise ApiError(401, "The API key is wrong or missing.", "invalid_api_key")
-        # A new one for each request: no response is kept, so the server's memory does not grow.
-        return TeamSpeaker(self._team, self.model, self.key)
+        return self
 
     async def answer(self, question: Question, is_retry: bool) -> Answer:
         if question.tools or question.prefill:
@@ -97,7 +112,8 @@ class TeamSpeaker:
                 text, stopped_at = text.partition(stop)[0], stop
         written = sum(turn.end - turn.start for s in rollout.samples for turn in s.turns)
         return Answer(
-            rollout.rollout_id,
+            # Rollout ids repeat after a restart, and would let one client name another's response.
+            f"{secrets.token_hex(12)}-{rollout.rollout_id}",
             self.model,
             text,
             cut_off=stopped_at is None and _is_cut_off(rollout),

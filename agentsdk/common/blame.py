@@ -33,6 +33,8 @@ class Service:
     name: str
     local: bool = False
     """It runs what the policy wrote in this process, so a time-out may be the policy's doing."""
+    given_url: bool = False
+    """The policy named the address, and may have made it up, so no connection is no outage."""
 
     def __str__(self) -> str:
         return f"{self.kind}/{self.name}"
@@ -55,7 +57,7 @@ def machinery_fault(
     message = f"The {service.kind} {service.name!r} failed: {describe_error(error)}"
     if not service.local and any(isinstance(cause, TimeoutError) for cause in causes):
         fault = Stalled(message)
-    elif any(map(_is_outage, causes)):
+    elif any(isinstance(c, EngineError) if service.given_url else _is_outage(c) for c in causes):
         fault = EngineError(message)
     elif service.kind in ("engine", "api"):  # no code of the user's runs in these
         fault = EngineError(message, retryable=False)

@@ -4,10 +4,11 @@ A secret is known by where it stands: under a name such as `api_key`, after a fl
 `--api-key`, or in a URL. Once seen, it is also hidden wherever else it turns up, as in a traceback.
 """
 
+import functools
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 HIDDEN = "<hidden-by-agentsdk>"
@@ -32,6 +33,7 @@ _PLACES_IN_TEXT = [
 _MCP_URL = re.compile(r"https?://[^\s'\"]*(?:mcp|sse)[^\s'\"]*")
 _KEY_IN_PATH = re.compile(r"(?<=/)(?=[\w=-]*\d)(?=[\w=-]*[A-Za-z])[\w=-]{20,}(?![\w=.-])")
 _SHORTEST_TO_TRACE = 8  # a shorter one, such as "EMPTY", would be found in ordinary words
+_NO_WORD = re.compile(r"\S{20,}|(?=\S*\d)(?=\S*[A-Za-z])\S{12,}")
 
 _seen: set[str] = set()
 
@@ -55,11 +57,39 @@ def hide(text: str) -> str:
 
 def hide_known(text: str) -> str:
     """Replaces only the secrets of the settings and the environment, so other text stays whole."""
-    known = _seen | {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
-    for secret in sorted(known, key=len, reverse=True):
-        if len(secret) >= _SHORTEST_TO_TRACE:
-            text = text.replace(secret, HIDDEN)
-    return text
+    return str(hide_in_data(text, _known()))
+
+
+def known_keys() -> list[str]:
+    """The known secrets that data cannot hold by chance, as it can the password "postgres"."""
+    return list(filter(_NO_WORD.search, _known()))
+
+
+def hide_in_data(value: Any, keys: Collection[str], *, by_name: bool = False) -> Any:
+    """A copy without these keys. With `by_name`, also without any under a name like `api_key`."""
+    if isinstance(value, str):
+        return functools.reduce(lambda text, key: text.replace(key, HIDDEN), keys, value)
+    if isinstance(value, list | tuple):
+        return [hide_in_data(item, keys, by_name=by_name) for item in value]
+    if not isinstance(value, Mapping):
+        return value
+    return {
+        name: HIDDEN
+        if by_name and isinstance(item, str) and _is_telling(str(name)) and _NO_WORD.search(item)
+        else hide_in_data(item, keys, by_name=by_name)
+        for name, item in value.items()
+    }
+
+
+def _known() -> list[str]:
+    """The longest first, since one may hold another."""
+    known = _seen | {os.environ.get(name, "") for name in os.environ if _is_telling(name)}
+    return sorted((s for s in known if len(s) >= _SHORTEST_TO_TRACE), key=len, reverse=True)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_telling(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
 
 
 def _latest_flag(flag: str, item: object) -> str:
@@ -68,7 +98,7 @@ def _latest_flag(flag: str, item: object) -> str:
 
 def _is_secret(name: str, value: str) -> bool:
     is_doubtful = _DOUBTFUL_NAME.search(name) and _LIKE_A_KEY.fullmatch(value)
-    return bool(value and not value.startswith("--") and (_SECRET_NAME.search(name) or is_doubtful))
+    return bool(value and not value.startswith("--") and (_is_telling(name) or is_doubtful))
 
 
 def _hide_by_place(text: str, stand_in: Callable[[str], str]) -> str:

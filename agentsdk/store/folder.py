@@ -4,13 +4,12 @@ import math
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
-from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
 from agentsdk.common.log import logger
-from agentsdk.common.secrets import hide
+from agentsdk.common.secrets import known_keys
 from agentsdk.config import Config
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.records import Rollout
@@ -26,7 +25,7 @@ from agentsdk.store.record import (
     read_record,
     settings_history,
 )
-from agentsdk.store.rollouts import rollout_folder, step_file, step_files
+from agentsdk.store.rollouts import rollout_folder, step_file, step_files, without_keys
 from agentsdk.store.start import START
 
 EXPORTED = "exported.json"
@@ -66,6 +65,7 @@ class RunFolder:
         self._changes: list[str] = []
         self._last_kept: float = math.inf  # later steps are dropped before anything is added
         self._recorded = False
+        self._deferred: list[Callable[[Path], None]] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -96,13 +96,18 @@ class RunFolder:
         with replacing(path) as draft:
             draft.write_text(backend.to_str(), encoding="utf-8")
 
+    def with_first_result(self, write: Callable[[Path], None]) -> None:
+        """Call `write(run_folder)` once this start has something to store."""
+        self._deferred.append(write)
+
     def write_rollouts(
         self, step: int, rollouts: Iterable[Rollout], evaluation: bool = False
     ) -> None:
         from agentsdk.store.parquet import write_file
 
         self._begin()
-        write_file(step_file(self._rollouts(evaluation), step), map(_without_secrets, rollouts))
+        keys, path = known_keys(), step_file(self._rollouts(evaluation), step)
+        write_file(path, (without_keys(rollout, keys) for rollout in rollouts))
 
     def stored_steps(self, evaluation: bool = False) -> list[int]:
         return [step for step in step_files(self._rollouts(evaluation)) if step <= self._last_kept]
@@ -172,6 +177,8 @@ class RunFolder:
             record = {"started": self.started.isoformat(), **self._record, "history": history}
             write_versioned(self.path / RECORD, record)
             self._recorded = True
+        while self._deferred:
+            self._deferred.pop()(self.path)
 
     def _rewind_once(self) -> None:
         step, self._last_kept = self._last_kept, math.inf
@@ -252,14 +259,3 @@ def exported_models(run_folder: Path, step: int) -> list[Path] | None:
     marker = read_versioned(run_folder / EXPORTED, "step", "folders")
     folders = [run_folder / name for name in marker["folders"]]
     return folders if marker["step"] == step and all(map(Path.is_dir, folders)) else None
-
-
-def _without_secrets(rollout: Rollout) -> Rollout:
-    """The message of a failed request often quotes its URL or headers."""
-    return replace(
-        rollout,
-        error=rollout.error and hide(rollout.error),
-        warnings=list(map(hide, rollout.warnings)),
-        tool_errors={call: hide(error) for call, error in rollout.tool_errors.items()},
-        calls={k: replace(c, error=c.error and hide(c.error)) for k, c in rollout.calls.items()},
-    )

@@ -1,11 +1,14 @@
-"""Where the rollouts of each step are kept."""
+"""Where the rollouts of each step are kept, and what is left out of them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from agentsdk.common.log import warn_once
+from agentsdk.common.secrets import hide, hide_in_data
 from agentsdk.errors import ConfigError
-from agentsdk.records import Rollout
+from agentsdk.records import Rollout, Sample
 from agentsdk.store.record import read_record
 
 
@@ -55,3 +58,29 @@ def step_files(folder: Path) -> dict[int, Path]:
     """The files in `folder` by step, in order."""
     matches = (re.fullmatch(r"step-(\d+)\.parquet", path.name) for path in folder.glob("step-*"))
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
+
+
+def without_keys(rollout: Rollout, keys: Collection[str]) -> Rollout:
+    """A copy to store. Errors are searched more widely, since they often quote a URL or headers."""
+    return replace(
+        rollout,
+        error=rollout.error and hide(rollout.error),
+        warnings=list(map(hide, rollout.warnings)),
+        tool_errors={call: hide(error) for call, error in rollout.tool_errors.items()},
+        calls={k: replace(c, error=c.error and hide(c.error)) for k, c in rollout.calls.items()},
+        fields=hide_in_data(rollout.fields, keys, by_name=True),
+        output=hide_in_data(rollout.output, keys),
+        notes=hide_in_data(rollout.notes, keys),
+        samples=[_sample_without_keys(s, keys) if keys else s for s in rollout.samples],
+    )
+
+
+def _sample_without_keys(sample: Sample, keys: Collection[str]) -> Sample:
+    messages, tools = hide_in_data([sample.messages, sample.tools], keys)
+    if sample.token_ids and [messages, tools] != hide_in_data([sample.messages, sample.tools], ()):
+        warn_once(
+            f"A prompt or a tool's schema of the role {sample.role!r} holds a key or a password. "
+            "The policy reads it, and the run folder stores it among that chat's tokens. Keep it "
+            "out of prompts, and out of the default values of a tool's arguments."
+        )
+    return replace(sample, messages=messages, tools=tools)

@@ -14,6 +14,7 @@ from agentsdk.store.record import resolved_values
 Line = dict[str, Any]
 
 _UPLOAD_SECONDS = 120  # at the end of a run; without a limit, a lost network would hold it for ever
+_LOGIN_SECONDS = 60  # it asks after the first step, when nobody may be watching any more
 
 
 class Tracker(Protocol):
@@ -54,7 +55,9 @@ class WeightsAndBiases:
                 resume="allow",
                 dir=config.out,
                 config=resolved_values(config),
-                settings=wandb.Settings(console="off", finish_timeout=_UPLOAD_SECONDS),
+                settings=wandb.Settings(
+                    console="off", login_timeout=_LOGIN_SECONDS, finish_timeout=_UPLOAD_SECONDS
+                ),
             )
         finally:
             sys.argv = command
@@ -70,7 +73,13 @@ class WeightsAndBiases:
 
 @contextmanager
 def open_trackers(config: Config) -> Iterator[Callable[[Line], None]]:
-    """Give a function that sends a line of metrics to each tracker that `track.*` turns on."""
+    """Give a function that sends a line of metrics to each tracker that `track.*` turns on.
+
+    They start with the first line, so that a start with no result leaves no empty run in them.
+    """
+    track = config.track
+    kinds: dict[type, object] = {TensorBoard: track.tensorboard, WeightsAndBiases: track.wandb}
+    waiting = [kind for kind, on in kinds.items() if on]
     trackers: list[Tracker] = []
     reported: set[str] = set()
 
@@ -87,18 +96,14 @@ def open_trackers(config: Config) -> Iterator[Callable[[Line], None]]:
                 )
 
     def log(line: Line) -> None:
+        while waiting:
+            with surviving(kind := waiting.pop()):
+                trackers.append(kind(config))
         for tracker in trackers:
             with surviving(type(tracker)):
                 tracker.log(line)
 
     try:
-        for kind, on in (
-            (TensorBoard, config.track.tensorboard),
-            (WeightsAndBiases, config.track.wandb),
-        ):
-            if on:
-                with surviving(kind):
-                    trackers.append(kind(config))
         yield log
     finally:
         for tracker in trackers:

@@ -11,7 +11,7 @@ from agentsdk.common.blame import Service
 from agentsdk.common.calls import Calls, TimeLimit, format_error
 from agentsdk.common.limits import TOOL_RESULT
 from agentsdk.common.numbers import finite_number
-from agentsdk.common.secrets import hide_known
+from agentsdk.common.secrets import hide_in_data, hide_known, known_keys
 from agentsdk.common.threads import gather
 from agentsdk.config.tools import ToolsConfig
 from agentsdk.errors import AgentSDKError, describe_error, did_you_mean
@@ -34,7 +34,7 @@ class ToolCaller:
         results = await gather(*map(self._run, turn[:limit]))
         too_many = _failure(f"not run, since a turn may make at most {limit} calls.")
         results += [too_many] * (len(turn) - len(results))
-        results = [replace(r, text=hide_known(r.text)) if r.failed else r for r in results]
+        results = [replace(r, text=_without_secrets(r)) for r in results]
         results = [replace(r, text=_clipped(r.text, self.limits.max_result_chars)) for r in results]
         for call, result in zip(turn, results, strict=True):
             if result.failed:
@@ -48,7 +48,9 @@ class ToolCaller:
             known = f" The tools are: {', '.join(self.tools) or 'none'}."
             hint = did_you_mean(call.name, self.tools) or known
             return _failure(f"there is no tool named {call.name!r}.{hint}")
-        service, seconds = Service("tool", tool.name, local=not tool.remote), self.limits.timeout
+        given_url = not tool.remote and "://" in str(call.arguments)
+        service = Service("tool", tool.name, local=not tool.remote, given_url=given_url)
+        seconds = self.limits.timeout
         try:
             answer = await self.calls.make(service, tool.call, call.arguments, seconds=seconds)
         except TimeLimit:
@@ -83,6 +85,11 @@ def _as_result(answer: Any, tool: str) -> ToolResult:
             _failure(f"{tool} gave what cannot be shown: {error}."), reward=result.reward
         )
     return replace(result, text=text)
+
+
+def _without_secrets(result: ToolResult) -> str:
+    """What the policy reads is stored with its tokens, so it is cleaned before that."""
+    return hide_known(result.text) if result.failed else hide_in_data(result.text, known_keys())
 
 
 def _failure(reason: str) -> ToolResult:

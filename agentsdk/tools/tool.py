@@ -49,7 +49,8 @@ class Tool:
         call: An async function of a dict of arguments.
         gives_reward: Whether it returns rewards, so that a chat with no call gets 0.
         remote: Whether it calls a service, so that a time-out is an outage. The rollout is then
-            left out. Otherwise the policy is told of the time-out, and is scored.
+            left out. Otherwise the policy is told of the time-out, and is scored. The same goes
+            for a connection error where the call's arguments hold a URL.
 
     Example:
         schema = {"type": "object", "properties": {"query": {"type": "string"}}}

@@ -77,7 +77,8 @@ class ServerProcess:
         self._environment = {**serve_environment(device, os.environ), **(environment or {})}
         self._log = config.out / "vllm" / f"{base.name}-{index}.log"
         self._log.parent.mkdir(parents=True, exist_ok=True)
-        self._log.write_bytes(b"")
+        self._log.touch()  # what an earlier start wrote stays, since it may explain a crash
+        self._log_start = self._log.stat().st_size
         self._lock = threading.Lock()  # a restart runs in a thread, and the run may end meanwhile
         self._stopped = False
         self._start()
@@ -116,7 +117,7 @@ class ServerProcess:
 
     def log_tail(self) -> str:
         with self._log.open("rb") as log:
-            log.seek(max(0, self._log.stat().st_size - _LOG_TAIL_BYTES))
+            log.seek(max(self._log_start, self._log.stat().st_size - _LOG_TAIL_BYTES))
             return f"The end of {self._log}:\n{log.read().decode(errors='replace')}"
 
     def stop(self) -> None:

@@ -73,6 +73,26 @@ async def test_the_other_routes_give_the_same_answer(trained):
         assert [model.id async for model in client.models.list()] == ["demo"]
 
 
+async def test_a_response_is_continued_until_newer_ones_push_it_out(trained, monkeypatch):
+    class Recites(Agent):
+        async def run(self, params, *, raw_prompt):
+            self.set_output("+".join(message["content"] for message in raw_prompt))
+
+    async def say(client, text, after=None):
+        previous = after.id if after else None
+        return await client.responses.create(model="any", input=text, previous_response_id=previous)
+
+    monkeypatch.setattr(sys.modules[serving.__module__], "_STORED_CHARACTERS", 3000)
+    async with open_team(trained("two_adapters"), agent=Recites) as team, served(team) as client:
+        first = await say(client, "a")
+        assert (await say(client, "b", after=first)).output_text == "a+a+b"
+        for _ in range(3):
+            last = await say(client, "c" * 400)
+        assert (await say(client, "d", after=last)).output_text.endswith("c+d")
+        with pytest.raises(openai.BadRequestError, match="No response or item"):
+            await say(client, "b", after=first)
+
+
 async def test_keys_limits_and_failures(trained):
     started, cancelled = asyncio.Event(), asyncio.Event()
 

@@ -111,6 +111,25 @@ def test_a_stage_may_change_between_adapters_and_full_weights(trained, stage, ki
         train(stage(trained(kind), "other", lora=lora, init={"optimizer": True}))
 
 
+@pytest.mark.slow
+def test_an_adapter_on_experts_goes_on_but_its_optimizer_cannot(configure, stage, family, tmp_path):
+    keys = {"model": family("Qwen3-MoE"), "lora": {"rank": 2}, "steps": 1}
+    source = train(configure(None, tmp_path / "source", **keys)).out
+    with pytest.raises(ConfigError, match=r"rank 4.*Leave out init\.optimizer"):
+        train(stage(source, init={"optimizer": True}))
+    assert not (tmp_path / "next").exists()
+    assert tokens(train(stage(source)).out, 0) == tokens(source, 1)
+
+
+@pytest.mark.slow
+def test_a_stage_that_starts_over_evaluates_its_new_weights(configure, stage, tmp_path):
+    source = train(configure(None, tmp_path / "source", steps=1)).out
+    with pytest.raises(KeyError):
+        train(stage(source), on_metrics=lambda line: line["no such metric"])
+    train(configure(None, source, steps=2))
+    assert tokens(train(stage(source)).out, 0) == tokens(source, 2) != tokens(source, 1)
+
+
 def test_a_stage_starts_from_format_1(format_1):
     keys = ["init_from=full", "out=next", "steps=1", "init.optimizer=true"]
     config = load_config(load_config("full"), keys)

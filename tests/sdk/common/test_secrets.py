@@ -8,6 +8,7 @@ from agentsdk import Agent, ConfigError
 from agentsdk.common.secrets import HIDDEN, hide, without_secrets
 from agentsdk.store.record import read_record
 from agentsdk.testing import ScriptedEngine
+from tests.tiny import tiny_tokenizer
 
 KEY = "9f3aB7c1d5e8f2a4b6c0d9e7"
 
@@ -114,3 +115,45 @@ def test_a_run_stores_and_logs_no_secret_and_resumes(tiny_model, tmp_path, monke
     (out / "config.json").write_text(json.dumps(first_format))
     assert KEY not in json.dumps(read_record(out))
     assert run(KEY) == metrics
+
+
+def test_rows_notes_outputs_and_tool_results_are_stored_without_keys(
+    tiny_model, tmp_path, monkeypatch, caplog
+):
+    in_environment, in_row = "env1-5b8e2c7a90d4", "row2-7c1f9e3b5a08"
+    monkeypatch.setenv("SEARCH_API_KEY", in_environment)
+    monkeypatch.setenv("POSTGRES_PASSWORD", "postgres")
+    call = '<tool_call>{"name": "shell", "arguments": {}}</tool_call>'
+
+    def shell() -> str:
+        return f"postgres {in_environment}"
+
+    class Careless(Agent):
+        async def run(self, params, *, question, **fields):
+            await self.chat("assistant", question, tools=[shell]).reply_with_tools(params)
+            self.log(asked=f"with {in_environment}")
+            self.set_output(in_environment)
+            return 1.0
+
+    def run(name, **row):
+        config = {"model": tiny_model(), "out": tmp_path / name, "context_length": 4000}
+        config |= {"data": {"train": [row]}, "rollout": {"n": 1}}
+        [rollout] = agentsdk.read_rollouts(agentsdk.rollout(config, agent=Careless).out)
+        return rollout
+
+    engine = ScriptedEngine([call, "done"] * 2, tiny_tokenizer())
+    monkeypatch.setattr("agentsdk.commands.engines.open_engine", lambda *_: engine)
+    rollout = run("row", question="?", password="swordfish", extra_info={"api_key": in_row})
+    stored = repr(rollout) + tiny_tokenizer().decode(rollout.samples[0].token_ids)
+    assert in_environment not in stored and in_row not in stored
+    assert rollout.samples[0].messages[2]["content"] == f"postgres {HIDDEN}"
+    assert (rollout.fields["password"], rollout.notes) == (
+        "swordfish",
+        {"asked": [f"with {HIDDEN}"]},
+    )
+    assert "holds a key" not in caplog.text
+    agentsdk.replay(tmp_path / "row", rollout.rollout_id, agent=Careless)
+    assert "The row held a secret" in caplog.text
+
+    assert in_environment not in repr(run("prompt", question=f"Use {in_environment}"))
+    assert "of the role 'assistant' holds a key" in caplog.text

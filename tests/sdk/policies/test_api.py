@@ -1,3 +1,4 @@
+import asyncio
 import json
 import socket
 import tempfile
@@ -129,6 +130,44 @@ async def test_an_endpoint_is_evaluated_and_its_key_is_not_stored(tmp_path):
     assert "403" in rollouts[3].error and KEY not in repr(rollouts)
     assert not any(KEY.encode() in file.read_bytes() for file in result.out.rglob("*.json*"))
     assert (findings[-1].ok, findings[-1].detail) == (True, "judge answers")
+
+
+async def test_a_call_is_cancelled_when_another_branch_of_a_gather_raises(tmp_path):
+    asked, hung_up, branches = asyncio.Event(), asyncio.Event(), []
+    loop = asyncio.get_running_loop()
+
+    async def never_answer(reader, writer):
+        await reader.readline()
+        asked.set()
+        await reader.read()
+        hung_up.set()
+        writer.close()
+
+    def happens(event):  # the run has an event loop of its own
+        return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(event.wait(), loop))
+
+    class Forks(Agent):
+        async def run(self, params):
+            if branches:  # the second rollout looks on while the client is still open
+                await happens(hung_up)
+                await asyncio.wait(branches)
+                return float(branches[0].cancelled())
+
+            async def fail():
+                await happens(asked)
+                raise KeyError
+
+            branches.append(asyncio.create_task(self.chat("judge", "Hi").reply(params)))
+            return await asyncio.gather(branches[0], fail())
+
+    async with await asyncio.start_server(never_answer, "127.0.0.1", 0) as server:
+        api = {"base_url": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"}
+        keys = {"eval": {"n": 2}, "rollout": {"concurrency": 1, "timeout": 60}, "out": tmp_path}
+        config = Config(model="judge", api=api, data={"train": [{"prompt": "?"}]}, **keys)
+        await run_sync(lambda: evaluate(config, agent=Forks))
+    first, second = read_rollouts(tmp_path)
+    assert (first.status, first.engine_failed, second.rewards) == ("failed", False, {"reward": 1})
+    assert "KeyError" in first.error
 
 
 async def test_a_chat_that_is_too_long_for_the_endpoint_counts_as_truncated(tmp_path):

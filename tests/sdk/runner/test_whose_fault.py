@@ -280,6 +280,18 @@ def test_a_tools_errors_are_counted_and_stored(error, remote, expected, counts):
     assert (type(error).__name__ if error else "no answer") in rollout.tool_errors[call["id"]]
 
 
+@pytest.mark.parametrize(("remote", "status", "tries"), [(False, "ok", 1), (True, "failed", 3)])
+def test_an_address_that_the_policy_made_up_is_no_outage(remote, status, tries):
+    def fetch(url: str) -> str:
+        raise ConnectionError("no such host")
+
+    call = '<tool_call>{"name": "fetch", "arguments": {"url": "http://made.up"}}</tool_call>'
+    rollout = one(with_tool(Tool.from_function(fetch, remote=remote)), [call, "4"])
+    assert (rollout.status, rollout.calls["tool/fetch"].calls) == (status, tries)
+    told = [m["content"] for m in rollout.samples[0].messages if m["role"] == "tool"]
+    assert told == ([] if remote else ["Error: ConnectionError: no such host"])
+
+
 def test_a_bad_call_is_the_policys_mistake_and_no_fault_of_the_tool():
     def search(query: str) -> str:
         return query

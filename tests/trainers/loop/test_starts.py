@@ -41,6 +41,12 @@ def test_starts_that_train_nothing_leave_a_run_as_it_is(model, tmp_path, caplog)
         start(3, 5e-3, failing_from(3))
     assert files(tmp_path) == before
 
+    (tmp_path / "exported.json").unlink()  # format 1 has none
+    caplog.clear()
+    assert start(2, 5e-3) == first
+    assert "Nothing was run but the export" in caplog.text
+    assert files(tmp_path)[tmp_path / "config.json"] == before[tmp_path / "config.json"]
+
     start(3, 2e-3)
     record = read_record(tmp_path)
     assert [settings_at(record, step)["optim.lr"] for step in range(4)] == [1e-3] * 3 + [2e-3]
@@ -49,7 +55,8 @@ def test_starts_that_train_nothing_leave_a_run_as_it_is(model, tmp_path, caplog)
 
 def test_a_first_start_that_fails_leaves_no_folder(model, tmp_path):
     with pytest.raises(RunError, match="rollouts failed"):
-        train(toy_config(model, tmp_path / "run"), agent=failing_from(1))
+        config = toy_config(model, tmp_path / "run", track={"tensorboard": True})
+        train(config, agent=failing_from(1))
     assert not list(tmp_path.iterdir())
 
 

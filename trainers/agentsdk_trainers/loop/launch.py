@@ -94,12 +94,15 @@ async def train_to_the_end(
         if finished := _finished_result(plan):
             return finished
         async with _follow(plan, on_metrics) as run:
+            first = run.step
             while run.step < run.config.steps and not run.out_of_patience:
                 await run.update(await run.sample())
                 if run.step % run.config.checkpoint.every == 0 or run.step == run.best_step:
                     await run.save()
-    _report_best(run)
     folder = run._parts.folder
+    if first == run.config.steps > 0:  # its export was missing, or was not marked, as in format 1
+        _warn_of_finished_run(folder, first, "Nothing was run but the export")
+    _report_best(run)
     return TrainResult(folder.metrics(), run._exported[0], folder.path)
 
 
@@ -144,7 +147,7 @@ async def _follow(plan: Plan, on_metrics: Callable[[Line], None] | None) -> Asyn
         stack.enter_context(memory.advising())
         config = memory.config
         models = await stack.enter_async_context(Models(config, placement))
-        memory.keep(folder.path)
+        folder.with_first_result(memory.keep)
         if source and config.init.optimizer:
             await in_thread(models.load, source.folder, models.versions)
         runner = await stack.enter_async_context(
@@ -220,11 +223,15 @@ def _finished_result(plan: Plan) -> TrainResult | None:
     with _run_folder(plan) as folder:
         if (checkpoint := folder.latest_checkpoint()) is None or checkpoint.step != config.steps:
             return None
-        logger.warning(
-            f"Nothing was run: {folder.path} has already been trained for {config.steps} steps. "
-            "Raise steps to go on, or set out= to a new folder."
-        )
+        _warn_of_finished_run(folder, config.steps, "Nothing was run")
         return TrainResult(folder.metrics(), models[0], folder.path)
+
+
+def _warn_of_finished_run(folder: RunFolder, steps: int, what: str) -> None:
+    logger.warning(
+        f"{what}: {folder.path} has already been trained for {steps} steps. "
+        "Raise steps to go on, or set out= to a new folder."
+    )
 
 
 def _report_best(run: Run) -> None:
@@ -245,5 +252,6 @@ def _resume(folder: RunFolder, config: Config) -> Checkpoint | None:
             f"{folder.path} has been trained for {checkpoint.step} steps, but steps is "
             f"{config.steps}. Raise it to go on, or set out= to a new folder."
         )
-    folder.resume_after(checkpoint.step if checkpoint else 0)
+    # With no checkpoint, `init_from` is copied anew, and may have moved on since step 0 was stored.
+    folder.resume_after(checkpoint.step if checkpoint else -1 if config.init_from else 0)
     return checkpoint

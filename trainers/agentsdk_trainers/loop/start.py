@@ -6,7 +6,7 @@ from agentsdk.config.loading import load_config
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.models.saved import export_saved
 from agentsdk.store import Checkpoint
-from agentsdk.store.start import START, start_folder, started_policies, write_start
+from agentsdk.store.start import START, start_folder, started_policies, with_start, write_start
 from agentsdk.store.steps import SavedStep, open_step
 
 
@@ -45,6 +45,8 @@ def _copy_start(config: Config) -> SavedStep:
     kept = config.init.reference
     references = {name: theirs[name].reference_source if kept else None for name in names}
     write_start(config.out, source.run, source.step, references)
+    if config.init.optimizer:
+        _check_ranks(with_start(config), source)
     logger.info("Starting from step %d of %s.", source.step, source.run)
     return source
 
@@ -85,3 +87,16 @@ def _check_optimizers(config: Config, source: SavedStep) -> None:
             f"init.optimizer needs a checkpoint of {source.run}, and the same trained policies "
             "with the same adapters as that run."
         )
+
+
+def _check_ranks(started: Config, source: SavedStep) -> None:
+    """An adapter on fused experts is exported at a higher rank, which its moments do not fit."""
+    ours, theirs = started.all_policies(), source.config.all_policies()
+    for name in source.restored:
+        new, old = ours[name].lora, theirs[name].lora
+        if new and old and new.rank != old.rank:
+            raise ConfigError(
+                f"init.optimizer cannot be used for the policy {name!r}: an adapter on a mixture "
+                f"of experts goes on at rank {new.rank}, and the optimizer's state has rank "
+                f"{old.rank}. Leave out init.optimizer."
+            )

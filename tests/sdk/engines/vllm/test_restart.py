@@ -19,3 +19,8 @@ async def test_a_process_restarts_on_its_port_with_its_log(configure, tmp_path):
         assert process.running()
     process.restart()
     assert not process.running()
+
+    with launch.launch_here(config, config.bases()[0]) as (later,):
+        await until(lambda: "started serve" in later.log_tail())
+        assert later.log_tail().count("started serve") == 1
+    assert (config.out / "vllm" / "default-0.log").read_text().count("started serve") == 3
