@@ -82,7 +82,8 @@ def _as_result(answer: Any, tool: str) -> ToolResult:
         text = json.dumps(to_jsonable_python(result.text, fallback=str), ensure_ascii=False)
     except (ValueError, RecursionError) as error:
         return replace(
-            _failure(f"{tool} gave what cannot be shown: {error}."), reward=result.reward
+            _failure(f"{tool} returned a value that cannot be shown: {error}."),
+            reward=result.reward,
         )
     return replace(result, text=text)
 

@@ -179,7 +179,10 @@ def _plan(config: Config, agent: type[Agent] | None) -> Plan:
             "RL with your own config and init_from."
         )
     if config.rollout.max_staleness and config.algorithm.importance == "none":
-        raise ConfigError('Stale rollouts need algorithm.importance="token" or "sequence".')
+        raise ConfigError(
+            "Asynchronous training (rollout.max_staleness above 0) needs "
+            'algorithm.importance="token" or "sequence".'
+        )
     data = {"data.train": load_data(config.data, config.data.train)}
     if config.data.eval is not None:
         data["data.eval"] = load_data(config.data, config.data.eval)
