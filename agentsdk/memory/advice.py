@@ -39,6 +39,8 @@ def _remedies(config: Config, setting: Setting) -> Iterator[Sequence[Change]]:
         wider = [n for n in _DOUBLINGS[:3] if n > config.engine.tensor_parallel]
         yield [{"engine.tensor_parallel": n} for n in wider]
         yield [{"engine.share_devices": False}] * setting.trains
+        contexts = halvings(config.context_length or 0)  # vLLM's cache must hold a whole one
+        yield [{"context_length": n} for n in contexts if n > config.sampling.max_tokens][1:]
     if (share := config.engine.memory_share) is not None:
         shares = sorted((n / 10 for n in range(1, 10)), key=lambda other: abs(other - share))
         yield [{"engine.memory_share": other} for other in shares]

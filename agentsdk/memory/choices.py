@@ -35,7 +35,7 @@ def choose(config: Config, setting: Setting) -> Choices:
         for cached, choices in itertools.product((wanted, 0), candidates)
         if peak(estimate(changed(config, choices), setting, longest, cached)) <= USABLE * free
     )
-    choices = next(fitting, candidates[-1])
+    choices = next(fitting, None) or _for_shorter_samples(config, setting, candidates, wanted)
     return choices | _engine_sizes(changed(config, choices), setting)
 
 
@@ -43,6 +43,11 @@ def longest_sample(config: Config) -> int:
     """In tokens, as far as the config tells."""
     unlimited = config.sampling.max_tokens + _PROMPT_TOKENS
     return max((base.context_length or unlimited for base in config.bases()), default=unlimited)
+
+
+def _usual_sample(config: Config) -> int:
+    """`context_length` is only a limit, which the samples of a run may stay far below."""
+    return min(longest_sample(config), config.sampling.max_tokens + _PROMPT_TOKENS)
 
 
 def engine_key(policy: str, key: str) -> str:
@@ -82,6 +87,20 @@ def _trainer_candidates(config: Config, setting: Setting) -> Iterator[Choices]:
         yield {f"trainer.{key}": value for key, value in zip(unset, values, strict=True)}
 
 
+def _for_shorter_samples(
+    config: Config, setting: Setting, candidates: list[Choices], cached: float
+) -> Choices:
+    """Every saving, but the largest pack that fits. A smaller one would help no long sample."""
+    smallest, key = candidates[-1], "trainer.pack_tokens"
+    servers = [engine for engine in engines(config, setting) if engine.is_vllm]
+    cached = max(cached, sum(engine.cache_for(longest_sample(config)) for engine in servers))
+    for choices in (smallest | {key: other[key]} for other in candidates if key in other):
+        phases = estimate(changed(config, choices), setting, _usual_sample(config), cached)
+        if peak(phases) <= USABLE * setting.memory.free:
+            return choices
+    return smallest
+
+
 def halvings(tokens: int) -> Iterator[int]:
     yield tokens
     while (tokens := tokens // 2) >= SMALLEST_PACK:
@@ -101,22 +120,29 @@ def _engine_sizes(config: Config, setting: Setting) -> Choices:
     unsized = [e for e in engines(config, setting) if e.size_key and e.given_cache is None]
     if not unsized:
         return {}
-    longest = longest_sample(config)
-    phases = estimate(config, setting, longest)
-    used = peak(phases) if config.rollout.max_staleness else sum(phases[SAMPLING].values())
-    spare = max(USABLE * setting.memory.free - used, 0) / len(unsized)
     return {
-        engine_key(policy, str(engine.size_key)): _size(engine, longest, spare)
+        engine_key(policy, str(engine.size_key)): _size(engine, len(unsized))
         for engine in unsized
         for policy in engine.base
     }
 
 
-def _size(engine: Engine, longest: int, spare: float) -> float:
-    config, setting, least = engine.config, engine.setting, engine.cache_for(longest)
+def _spare(config: Config, setting: Setting, tokens: int) -> float:
+    """What is left during sampling, if samples and unsized caches have this many tokens."""
+    phases = estimate(config, setting, tokens)
+    used = peak(phases) if config.rollout.max_staleness else sum(phases[SAMPLING].values())
+    return max(USABLE * setting.memory.free - used, 0)
+
+
+def _size(engine: Engine, sharers: int) -> float:
+    config, setting = engine.config, engine.setting
+    longest, usual = longest_sample(config), _usual_sample(config)
+    least, spare = engine.cache_for(longest), _spare(config, setting, longest) / sharers
     if engine.is_vllm:
         share = (engine.weights + engine.work + least + spare) / setting.memory.total
         return math.ceil(share * 100) / 100
+    if not spare:  # Unlike vLLM, it can start with a cache that holds less than the context.
+        least = min(least, engine.cache_for(usual) + _spare(config, setting, usual) / sharers)
     # The embedded cache is copied as it grows, and a host has other programs to run.
     room = spare / (2 if setting.device.accelerator else 4)
     step = config.rollout.prompts * config.rollout.n if setting.trains else math.inf

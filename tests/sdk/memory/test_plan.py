@@ -173,6 +173,7 @@ def test_the_embedded_cache_follows_the_card_and_the_work(configure):
         ("Qwen2.5-1.5B", 40, ["engine.memory_share=0.9", ON_DEVICE], "engine.memory_share=0.4"),
         ("Qwen2.5-1.5B", 40, ["engine.memory_share=0.1"], "engine.memory_share=0.2"),
         ("Qwen3-30B-A3B", 40, [], "engine.tensor_parallel="),
+        ("Qwen3-4B", 40, ["lora.rank=8", "context_length=262144"], "context_length="),
     ],
 )
 def test_a_refusal_names_keys_that_make_it_fit(configure, model, card, settings, expected):
@@ -191,6 +192,22 @@ def test_a_quantised_model_is_not_refused_for_its_unquantised_size(configure):
 def test_a_context_that_cannot_be_filled_is_only_a_warning(configure, caplog):
     plan_for(configure("Qwen3-4B", "context_length=262144", "trainer.workers=8"), 80).check()
     assert re.search(r"more than about \d{6} tokens will not fit.*262144", caplog.text)
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_long_context_alone_gets_no_run_refused(configure, trains):
+    config = configure("Qwen3-4B", "context_length=262144", "lora.rank=8")
+    plan = plan_memory(config, CPU, Memory(32 * GIB, 32 * GIB), trains=trains)
+    plan.check()
+    whole_context = 262_144 * 36 * 2 * 1024 * 4 / GIB
+    assert 2 < plan.config.engine.cache_gb < 32 < whole_context
+
+
+def test_a_context_that_cannot_be_filled_leaves_room_to_share_prefixes(configure):
+    plan = plan_for(configure("Qwen3-4B", VLLM, "context_length=262144", "trainer.workers=8"), 80)
+    plan.check()
+    trainer = plan.config.trainer
+    assert trainer.activation_checkpointing and trainer.pack_tokens >= 4096
 
 
 def test_doctor_plans_for_a_card_that_is_not_here(configure, tmp_path):
