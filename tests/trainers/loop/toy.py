@@ -1,5 +1,7 @@
 """A task that a tiny random model can learn: write ASCII."""
 
+from pathlib import Path
+
 import torch
 from safetensors.torch import load_file
 
@@ -53,7 +55,9 @@ def hard_to_resume(model, out, **keys):
 def evaluated(model, out, **keys):
     """The same, with an evaluation after each step."""
     config = hard_to_resume(model, out, eval={"every": 1}, **keys)
-    config["data"]["eval"] = [{"prompt": "held out"}]
+    held_out = Path(out).with_name("held-out.jsonl")  # a file, which `eval RUN` finds again
+    held_out.write_text('{"prompt": "held out"}\n')
+    config["data"]["eval"] = str(held_out)
     return config
 
 
