@@ -22,7 +22,7 @@ from agentsdk.common.log import logger
 from agentsdk.errors import RunError
 
 T = TypeVar("T")
-_STOPPING = "Stopping. A second Ctrl-C does not wait, and loses what is not saved."
+_STOPPING = "Stopping. Press Ctrl-C again to quit at once, without saving."
 _BLOCKED_SECONDS = 5.0
 _PLUMBING = ("agentsdk", "anyio", "asyncio", "contextlib")
 
