@@ -11,7 +11,7 @@ test: .venv/ready
 
 # A real chat model, a real vLLM, a browser, several processes.
 test-slow: .venv/ready
-	$(BIN)/pytest -m "slow and not ray"
+	$(BIN)/pytest -m "slow and not ray" $(ARGS)
 
 # ISOLATE is a command that leaves its child no network but loopback. Without one, these skip.
 test-ray: .venv/ready

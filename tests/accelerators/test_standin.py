@@ -9,6 +9,7 @@ from tests import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1500)  # a whole suite, whose tests each have the usual limit
 def test_the_checks_pass_on_the_stand_in(tmp_path):
     command = [sys.executable, "-m", "pytest", "-p", "tests.accelerators.standin"]
     command += ["-p", "no:cacheprovider", "--show-capture=no", f"--basetemp={tmp_path}"]
