@@ -321,6 +321,16 @@ class Rollout:
     eval_set: str | None = None
 
 
+def message_call(call_id: str, name: str, arguments: dict[str, Any]) -> MessageCall:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def stored_replies(sample: Sample) -> list[int]:
+    """`Sample.replies`. Format 1 lacks them, so there the replies are taken to come last."""
+    said = [i for i, message in enumerate(sample.messages) if message["role"] == "assistant"]
+    return sample.replies or said[-max(len(sample.turns), 1) :]
+
+
 def total_reward(rewards: Rewards, weights: Mapping[str, float]) -> float | None:
     """The weighted sum, or None if no component counts. With no weights, each counts once."""
     if not weights:

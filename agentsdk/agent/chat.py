@@ -265,7 +265,7 @@ class Chat(Transcript):
         await rollout.note_no_room(self.id)
         if not self._log.position.tokens:
             tools = " with its tool list" if self._tools else ""
-            rollout.notes.append(
+            rollout.warnings.append(
                 f"Row {rollout.row}: the prompt of {self.role!r} has {tokens} tokens{tools}, "
                 f"which leaves no room for a reply in context_length {limit}."
             )

@@ -70,8 +70,8 @@ class LiveRollout:
     seed: int
     group_seed: int
     logged: dict[str, list[float]] = field(default_factory=dict)
-    texts: dict[str, list[str]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    notes: dict[str, list[str]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
     without_room: Counter[str] = field(default_factory=Counter)
     """How often each chat was asked for a reply that it had no room for."""
     replies_asked: int = 0
@@ -108,7 +108,7 @@ class LiveRollout:
     def log(self, entries: Mapping[str, object]) -> None:
         for name, value in entries.items():
             if isinstance(value, str):
-                self.texts.setdefault(name, []).append(value)
+                self.notes.setdefault(name, []).append(value)
             elif not math.isnan(number := finite_number(value, f"The figure {name!r}")):
                 self.logged.setdefault(name, []).append(number)
 

@@ -11,6 +11,11 @@ from agentsdk.config.section import Section
 DEFAULT_POLICY = "default"
 
 
+def policy_key(policy: str, key: str) -> str:
+    """The dotted name of one of a policy's keys. Those of the default policy are at the top."""
+    return key if policy == DEFAULT_POLICY else f"policies.{policy}.{key}"
+
+
 class LoraConfig(Section):
     rank: int = Field(16, ge=1)
     """The rank of the LoRA adapter."""

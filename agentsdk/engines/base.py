@@ -8,8 +8,7 @@ from typing import Literal, Protocol, Self
 
 from agentsdk.config import DEFAULT_POLICY, Sampling
 from agentsdk.errors import RunError
-from agentsdk.models.weights import NamedTensors as NamedTensors
-from agentsdk.models.weights import Weights as Weights
+from agentsdk.models.weights import Weights
 from agentsdk.records import Routing
 
 Ending = Literal["stop", "length", "abort"]

@@ -7,7 +7,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from agentsdk.config import DEFAULT_POLICY, Config
+from agentsdk.config import Config
+from agentsdk.config.policy import policy_key
 from agentsdk.memory.estimate import SAMPLING, Engine, Setting, engines, estimate, peak
 from agentsdk.memory.trainer import Split
 from agentsdk.models.devices import GIB
@@ -48,10 +49,6 @@ def longest_sample(config: Config) -> int:
 def _usual_sample(config: Config) -> int:
     """`context_length` is only a limit, which the samples of a run may stay far below."""
     return min(longest_sample(config), config.sampling.max_tokens + _PROMPT_TOKENS)
-
-
-def engine_key(policy: str, key: str) -> str:
-    return f"engine.{key}" if policy == DEFAULT_POLICY else f"policies.{policy}.engine.{key}"
 
 
 def changed(config: Config, values: Mapping[str, object]) -> Config:
@@ -121,7 +118,7 @@ def _engine_sizes(config: Config, setting: Setting) -> Choices:
     if not unsized:
         return {}
     return {
-        engine_key(policy, str(engine.size_key)): _size(engine, len(unsized))
+        policy_key(policy, f"engine.{engine.size_key}"): _size(engine, len(unsized))
         for engine in unsized
         for policy in engine.base
     }

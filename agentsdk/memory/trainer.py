@@ -103,11 +103,10 @@ class Rank:
         else:  # the input in float32, and the normalised input if the scale is trained
             norm = _FLOAT32 + (stream if self.base.trains_all_weights else 0)
         heads = (shape.queries + shape.keys) * (_FLOAT32 + width) if shape.norms_heads else 0
+        attention = width * (3 * shape.queries + 2 * _KEY_COPIES * shape.keys)
         if self._lean:  # it keeps no product of two tensors that have gradients, nor an activation
-            attention = width * (3 * shape.queries + 2 * _KEY_COPIES * shape.keys)
             return 2 * _FLOAT32 * shape.hidden + heads + attention + 2 * width * shape.mlp
         inputs = 5 if self._autocasts or not self.base.trains_all_weights else 2  # of 5 matrices
-        attention = width * (3 * shape.queries + 2 * _KEY_COPIES * shape.keys)
         mlp = width * (4 * shape.mlp + 2 * shape.experts_per_token * shape.hidden)
         return shape.hidden * (2 * norm + inputs * width) + heads + attention + mlp
 

@@ -18,7 +18,7 @@ from agentsdk.common.log import warn_once
 from agentsdk.errors import ConfigError
 from agentsdk.policies.formats import formats_of
 from agentsdk.policies.replies import Syntax, split
-from agentsdk.records import Message, MessageCall
+from agentsdk.records import Message, message_call
 from agentsdk.tools.arguments import Schemas
 from agentsdk.tools.prompt import JSON_CALL, calls_as_text, tools_as_text
 
@@ -39,11 +39,7 @@ class _CallStyle(NamedTuple):
 
 
 def calling(name: str, arguments: dict[str, Any], call_id: str = _ID) -> Message:
-    call: MessageCall = {
-        "id": call_id,
-        "type": "function",
-        "function": {"name": name, "arguments": arguments},
-    }
+    call = message_call(call_id, name, arguments)
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
 
 from agentsdk.policies.formats import BARE_CALL, COMMON, THINK, Format
-from agentsdk.records import FinishReason, Message, MessageCall, Reply, ToolCall
+from agentsdk.records import FinishReason, Message, MessageCall, Reply, ToolCall, message_call
 from agentsdk.tools.arguments import Schemas
 
 # Each bad call costs a pass over the text, so a reply of tags alone would take quadratic time.
@@ -175,18 +175,14 @@ def as_message(reply: Reply) -> Message:
     if reply.reasoning:
         message["reasoning_content"] = reply.reasoning
     if reply.tool_calls:
-        message["tool_calls"] = [_message_call(call) for call in reply.tool_calls]
+        message["tool_calls"] = [_stored_call(call) for call in reply.tool_calls]
     if isinstance(reply, ProviderReply) and any(reply.provider["fields"]):
         message["provider"] = reply.provider
     return message
 
 
-def _message_call(call: ToolCall) -> MessageCall:
-    stored: MessageCall = {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": call.arguments},
-    }
+def _stored_call(call: ToolCall) -> MessageCall:
+    stored = message_call(call.id, call.name, call.arguments)
     if call.error:
         stored["error"], stored["raw"] = call.error, call.raw
     return stored

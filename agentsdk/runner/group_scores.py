@@ -48,8 +48,8 @@ def add_scores(scope: Scope, score: Score, judge: Scope) -> None:
     live.log(score[1])
     for name, numbers in judge.rollout.logged.items():
         live.logged.setdefault(name, []).extend(numbers)
-    for name, texts in judge.rollout.texts.items():
-        live.texts.setdefault(name, []).extend(texts)
+    for name, texts in judge.rollout.notes.items():
+        live.notes.setdefault(name, []).extend(texts)
 
 
 def keep_judge(rollout: Rollout, judge: Scope) -> None:
@@ -61,7 +61,7 @@ def keep_judge(rollout: Rollout, judge: Scope) -> None:
     for service, counts in judge.rollout.calls.counts.items():
         rollout.calls.setdefault(service, CallCounts())
         rollout.calls[service] += counts
-    rollout.warnings += judge.rollout.notes
+    rollout.warnings += judge.rollout.warnings
 
 
 def _read_score(score: object) -> Score:

@@ -191,7 +191,7 @@ class Runner:
                 rollout.engine_failed = failure.outage
             self._settle(scope, rollout)
         if not failure and not any(rollout.rewards for _, rollout in finished):
-            judge.rollout.notes.append(
+            judge.rollout.warnings.append(
                 f"score_group left the group of row {judge.rollout.row} without rewards. If a "
                 "judge's verdict could not be read, look at its reply with `agentsdk view`."
             )
@@ -226,19 +226,19 @@ class Runner:
         live = scope.rollout
         rollout.samples = list(scope.samples())
         rollout.logged = {name: statistics.fmean(values) for name, values in live.logged.items()}
-        rollout.notes = copy.deepcopy(live.texts)
+        rollout.notes = copy.deepcopy(live.notes)
         rollout.out_of_context = bool(live.without_room)
         rollout.calls, rollout.tool_errors = (
             copy.deepcopy(dict(live.calls.counts)),
             dict(live.tool_errors),
         )
-        rollout.warnings = live.notes[:]
+        rollout.warnings = live.warnings[:]
         if rollout.status == "ok":
             rollout.output = output_of(scope)
             returned = present(scope.returned)
             rollout.rewards = returned if scope.returned else _mean_over_chats(rollout.samples)
             if not rollout.samples:
-                rollout.status, rollout.error = "empty", " ".join(live.notes) or None
+                rollout.status, rollout.error = "empty", " ".join(live.warnings) or None
             return
         penalty = None if rollout.engine_failed else self.config.rollout.failure_reward
         rollout.rewards = {} if penalty is None else self._failure_rewards(penalty)

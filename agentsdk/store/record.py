@@ -9,8 +9,8 @@ from typing import Any, Literal
 from pydantic_core import to_jsonable_python
 
 from agentsdk.common.secrets import without_secrets
-from agentsdk.config import DEFAULT_POLICY, Config, DataConfig, PolicyConfig
-from agentsdk.config.policy import ModelKeys
+from agentsdk.config import Config, DataConfig, PolicyConfig
+from agentsdk.config.policy import ModelKeys, policy_key
 from agentsdk.config.section import Section
 from agentsdk.errors import ConfigError
 from agentsdk.store.files import read_versioned
@@ -140,10 +140,7 @@ def _matches(key: str, patterns: tuple[str, ...]) -> bool:
 
 
 def _prefixed_policies(config: Config) -> dict[str, PolicyConfig]:
-    return {
-        "" if name == DEFAULT_POLICY else f"policies.{name}.": policy
-        for name, policy in config.all_policies().items()
-    }
+    return {policy_key(name, ""): policy for name, policy in config.all_policies().items()}
 
 
 def _file_fingerprints(config: Config) -> dict[str, str]:

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Literal, TypeGuard
 
 from agentsdk.common.log import logger
-from agentsdk.config import DEFAULT_POLICY, Config
+from agentsdk.config import Config
 from agentsdk.config.loading import load_config
+from agentsdk.config.policy import policy_key
 from agentsdk.errors import ConfigError
 from agentsdk.store.best import best_step
 from agentsdk.store.checkpoints import MANIFEST, Checkpoint, Checkpoints
@@ -134,7 +135,7 @@ def _check_models(saved: SavedStep, fingerprints: dict[str, str]) -> None:
     now = describe_run(saved.config, "eval", {})["fingerprints"]
     before, started = stored_config(saved.run).all_policies(), started_policies(saved.run)
     for name, policy in saved.config.all_policies().items():
-        key = "model" if name == DEFAULT_POLICY else f"policies.{name}.model"
+        key = policy_key(name, "model")
         if name not in before or name in started or policy.api:
             continue
         by_content = key in fingerprints and key in now  # a local model may have moved

@@ -2,7 +2,7 @@
 
 from typing import TypedDict
 
-from agentsdk.records import GROUP_SCOPE, Rollout, Sample
+from agentsdk.records import GROUP_SCOPE, Rollout, Sample, stored_replies
 
 
 class Said(TypedDict):
@@ -32,8 +32,7 @@ def _said(place: int, sample: Sample) -> list[Said]:
     turns = list(range(len(sample.turns)))
     if not sample.messages:
         return [Said(sample=place, message=None, turns=[turn], asked=None) for turn in turns]
-    assistants = [i for i, message in enumerate(sample.messages) if message["role"] == "assistant"]
-    replies = sample.replies or assistants[-max(len(turns), 1) :]  # format 1 does not name them
+    replies = stored_replies(sample)
     by_message: dict[int, Said] = {}
     for number, message in enumerate(replies):
         asked = sample.reply_order[number] if len(sample.reply_order) == len(replies) else None

@@ -13,11 +13,10 @@ from agentsdk.agent.endpoint.exchange import (
     Question,
     Text,
     Wire,
-    message_call,
     note_hint,
     read_body,
 )
-from agentsdk.records import Message
+from agentsdk.records import Message, message_call
 
 
 class _Text(Wire):

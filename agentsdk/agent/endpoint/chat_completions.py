@@ -14,11 +14,10 @@ from agentsdk.agent.endpoint.exchange import (
     Role,
     Text,
     Wire,
-    message_call,
     read_body,
 )
 from agentsdk.policies.instructions import wanted_schema
-from agentsdk.records import Message
+from agentsdk.records import Message, message_call
 
 
 class _Tool(Wire):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ValidationError, model_validato
 from agentsdk.common.limits import ROW
 from agentsdk.common.log import warn_once
 from agentsdk.policies.instructions import Schema, schema_instruction, with_instruction
-from agentsdk.records import Message, MessageCall, Reply, ToolCall
+from agentsdk.records import Message, Reply, ToolCall
 
 Json = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -130,10 +130,6 @@ class Wire(BaseModel):
         if isinstance(given, dict):
             return {key: value for key, value in given.items() if value is not None}
         return given
-
-
-def message_call(call_id: str, name: str, arguments: Json) -> MessageCall:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def read_body(model: type[Model], body: bytes, ignored: Collection[str] = ()) -> Model:

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from agentsdk.agent.chat import Chat, Mark, call_opening
-from agentsdk.agent.endpoint.exchange import Answer, ApiError, Question, message_call
+from agentsdk.agent.endpoint.exchange import Answer, ApiError, Question
 from agentsdk.agent.endpoint.responses import Stored
 from agentsdk.agent.scope import Scope
 from agentsdk.common.seeds import derive_seed
-from agentsdk.records import Message, Reply
+from agentsdk.records import Message, Reply, message_call
 from agentsdk.tools.tool import Tool
 
 

@@ -17,11 +17,10 @@ from agentsdk.agent.endpoint.exchange import (
     Role,
     Text,
     Wire,
-    message_call,
     note_hint,
     read_body,
 )
-from agentsdk.records import Message
+from agentsdk.records import Message, message_call
 
 
 class _Message(Wire):

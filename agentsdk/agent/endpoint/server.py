@@ -51,7 +51,7 @@ class EndpointServer:
         for recorder in recorders:
             recorder.close()
         if not any(recorder.was_asked for recorder in recorders):
-            rollout.notes.append(_NO_REQUEST)
+            rollout.warnings.append(_NO_REQUEST)
 
     def _recorder(self, key: str) -> Recorder:
         if key not in self._recorders:

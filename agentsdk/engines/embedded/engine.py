@@ -14,7 +14,7 @@ from torch import nn
 from agentsdk.common.log import warn_once
 from agentsdk.common.threads import in_model_thread, in_thread
 from agentsdk.config import Base, Config, Sampling
-from agentsdk.engines.base import Ending, Engine, Generation, Request, Scorer, Weights
+from agentsdk.engines.base import Ending, Engine, Generation, Request, Scorer
 from agentsdk.engines.embedded.decoder import Decoder, Job
 from agentsdk.engines.embedded.probe import choose_decoder
 from agentsdk.engines.embedded.sampling import sample
@@ -23,6 +23,7 @@ from agentsdk.models.devices import find_device
 from agentsdk.models.loading import copy_weights, load_model, named_weights
 from agentsdk.models.pretrained import load_tokenizer
 from agentsdk.models.routing import recorded_sizes
+from agentsdk.models.weights import Weights
 
 T = TypeVar("T")
 

@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from agentsdk.common.threads import in_thread
-from agentsdk.engines.base import Weights
 from agentsdk.engines.vllm.member import Member
 from agentsdk.engines.vllm.pool import Pool
 from agentsdk.engines.vllm.sending import Broadcast, Sent, close_channel
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.models.devices import listen
+from agentsdk.models.weights import Weights
 
 _GIVE_UP_SECONDS = 60
 

@@ -15,7 +15,7 @@ import anyio
 from agentsdk.common.log import warn_once
 from agentsdk.common.threads import in_thread
 from agentsdk.config import Base, Config, Sampling
-from agentsdk.engines.base import Engine, Generation, Request, Scorer, Weights
+from agentsdk.engines.base import Engine, Generation, Request, Scorer
 from agentsdk.engines.vllm import probes
 from agentsdk.engines.vllm.launch import Launcher, launch_here
 from agentsdk.engines.vllm.member import Flight, Member
@@ -27,7 +27,7 @@ from agentsdk.engines.vllm.watch import Watch
 from agentsdk.errors import EngineError, Stalled
 from agentsdk.models.pretrained import load_architecture, load_tokenizer
 from agentsdk.models.routing import RouterSizes, recorded_sizes
-from agentsdk.models.weights import adapter_weights
+from agentsdk.models.weights import Weights, adapter_weights
 
 _OPEN_FILES = 1 << 16
 _FAREWELL_SECONDS = 2

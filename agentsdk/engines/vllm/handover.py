@@ -14,7 +14,6 @@ from dataclasses import dataclass
 import torch
 
 from agentsdk.common.threads import in_thread
-from agentsdk.engines.base import NamedTensors
 from agentsdk.engines.vllm.extension.agentsdk_worker import Outbox, Place, place_of
 from agentsdk.engines.vllm.member import Member
 from agentsdk.engines.vllm.pool import Pool
@@ -22,6 +21,7 @@ from agentsdk.engines.vllm.sending import Sent, cast_and_sum
 from agentsdk.errors import RunError, describe_error
 from agentsdk.models.devices import find_device
 from agentsdk.models.stored import StoredWeights
+from agentsdk.models.weights import NamedTensors
 
 Address = tuple[str, Place]
 """A worker's socket, and where the worker is."""

@@ -8,13 +8,12 @@ from pathlib import Path
 import torch
 
 from agentsdk.config import LoraConfig
-from agentsdk.engines.base import NamedTensors
 from agentsdk.engines.vllm.extension.agentsdk_worker import Channel, block_of, checksum
 from agentsdk.errors import ConfigError
 from agentsdk.models.devices import find_device
 from agentsdk.models.shards import BUCKET_BYTES, in_buckets, write_shards
 from agentsdk.models.stored import adapter_rank
-from agentsdk.models.weights import travel_type
+from agentsdk.models.weights import NamedTensors, travel_type
 from agentsdk.store.files import writing
 
 _channels: dict[str, tuple[str, Channel]] = {}

@@ -8,7 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from agentsdk.engines.base import Weights
+from agentsdk.models.weights import Weights
 from agentsdk_trainers.packing.pack import Floats, Pack
 
 

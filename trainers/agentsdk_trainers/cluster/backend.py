@@ -14,9 +14,9 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
 from agentsdk.config import Base
-from agentsdk.engines.base import NamedTensors
 from agentsdk.engines.vllm.extension.agentsdk_worker import Place
 from agentsdk.errors import AgentSDKError, RunError
+from agentsdk.models.weights import NamedTensors
 from agentsdk_trainers.backends.base import Loss, Scores
 from agentsdk_trainers.backends.usage import Usage
 from agentsdk_trainers.cluster.planner import cost, plan_shares, share_packs

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from agentsdk.config import Base, Config
-from agentsdk.engines.base import NamedTensors, Weights
 from agentsdk.engines.vllm.extension.agentsdk_worker import Place, place_of
 from agentsdk.models.devices import find_device, listen
 from agentsdk.models.shards import in_buckets, on_host
+from agentsdk.models.weights import NamedTensors, Weights
 from agentsdk_trainers.backends.base import Backend
 from agentsdk_trainers.backends.usage import Usage, measure_usage
 from agentsdk_trainers.cluster.driver_code import DriverCode

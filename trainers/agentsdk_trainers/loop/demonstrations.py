@@ -14,7 +14,7 @@ from agentsdk.config import DEFAULT_POLICY, Config
 from agentsdk.config.data import is_file_list
 from agentsdk.data import conversation, load_data, load_rows, tool_schemas
 from agentsdk.errors import ConfigError, DataError
-from agentsdk.records import GROUP_SCOPE, Rollout, Sample, total_reward
+from agentsdk.records import GROUP_SCOPE, Rollout, Sample, stored_replies, total_reward
 from agentsdk.runner.runner import Draw
 from agentsdk.store import read_rollouts
 from agentsdk.store.record import RECORD, read_record
@@ -126,11 +126,9 @@ def _review(
 
 
 def _essence(chat: Sample) -> Sample:
-    """Without what its own run knew of it. In format 1, the replies are taken to come last."""
-    said = [place for place, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    replies = chat.replies or said[-max(len(chat.turns), 1) :]
+    """Without what its own run knew of it."""
     kept = Sample("", chat.chat_id, chat.role, "", chat.token_ids, [], [], [], chat.turns)
-    return replace(kept, messages=chat.messages, replies=replies, tools=chat.tools)
+    return replace(kept, messages=chat.messages, replies=stored_replies(chat), tools=chat.tools)
 
 
 def _row(chats: list[Demonstration]) -> dict[str, str]:

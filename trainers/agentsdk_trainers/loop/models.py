@@ -12,7 +12,7 @@ from agentsdk.common.threads import in_thread
 from agentsdk.config import DEFAULT_POLICY, Base, Config
 from agentsdk.config.needs import needs_backend, needs_engine, teacher_in_trainer
 from agentsdk.engines import open_engine
-from agentsdk.engines.base import Engine, NoEngine, WeightControl
+from agentsdk.engines.base import Engine, NoEngine
 from agentsdk.engines.vllm import VllmEngine, uses_vllm
 from agentsdk.memory.shape import Shape, read_shape
 from agentsdk.models.devices import GIB, find_device
@@ -44,7 +44,6 @@ class Models:
         self._config = config
         self._placement = placement
         self._backends: dict[str, Backend] = {}  # by the least name of the base's trained policies
-        self._controls: dict[str, WeightControl] = {}
         self._shapes: dict[str, Shape] = {}
         self._published: dict[str, int] = {}
         self._teacher: Trainer | None = None  # where the trainer scores it
@@ -55,7 +54,6 @@ class Models:
                 backend = await self._open_backend(base, stack)
                 engine = await stack.enter_async_context(self._engine(base, backend))
                 self.engines |= dict.fromkeys(base, engine)
-                self._controls |= dict.fromkeys(base, engine)
             self._opened = stack.pop_all()
         return self
 
@@ -71,9 +69,9 @@ class Models:
         for name, trainer in self.trainers.items():
             if name not in self._published:
                 # Before it is overwritten: a server that holds another model is left as it is.
-                await self._controls[name].verify(name, scorer(trainer))
+                await self.engines[name].verify(name, scorer(trainer))
                 await self._send(name)
-            await self._controls[name].verify(name, scorer(trainer))
+            await self.engines[name].verify(name, scorer(trainer))
             check_sampling(self._config, name, self.engines[name])
         if isinstance(served := self.engines.get(self._config.algorithm.teacher or ""), VllmEngine):
             await served.check_tokenizer()
@@ -83,7 +81,7 @@ class Models:
         """Lend the engines' devices to the trainers, unless sampling goes on during training."""
         async with AsyncExitStack() as stack:
             if not self._config.rollout.max_staleness:
-                for engine in dict.fromkeys(self._controls.values()):
+                for engine in dict.fromkeys(self.engines.values()):
                     await stack.enter_async_context(engine.asleep())
             yield
 
@@ -170,7 +168,7 @@ class Models:
 
     async def _send(self, name: str) -> None:
         backend, version = self.trainers[name].backend, self.trainers[name].version
-        await self._controls[name].update_weights(name, backend.weights(name), version)
+        await self.engines[name].update_weights(name, backend.weights(name), version)
         self._published[name] = version
 
     async def _open_backend(self, base: Base, stack: AsyncExitStack) -> Backend | None:

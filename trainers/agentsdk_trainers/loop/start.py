@@ -1,8 +1,9 @@
 """`init_from`: a run takes its first weights from a kept step of another run."""
 
 from agentsdk.common.log import logger
-from agentsdk.config import DEFAULT_POLICY, Config, PolicyConfig
+from agentsdk.config import Config, PolicyConfig
 from agentsdk.config.loading import load_config
+from agentsdk.config.policy import policy_key
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.models.saved import export_saved
 from agentsdk.store import Checkpoint
@@ -59,7 +60,7 @@ def _open_source(config: Config) -> SavedStep:
     named = load_config(source.run).all_policies()
     for name, policy in config.all_policies().items():
         if name in source.restored and not policy.api and policy.model != named[name].model:
-            key = "model" if name == DEFAULT_POLICY else f"policies.{name}.model"
+            key = policy_key(name, "model")
             raise ConfigError(
                 f"{key} is {policy.model}, but init_from gives that policy the weights that were "
                 f"trained from {named[name].model}. Leave out {key}, or leave out init_from."
