@@ -135,7 +135,8 @@ def _calls(rollouts: Sequence[Rollout], prefix: str) -> Metrics:
 
 def _truncated(rollout: Rollout) -> bool:
     turns = (turn for sample in rollout.samples for turn in sample.turns)
-    return rollout.out_of_context or any(turn.finish_reason == "length" for turn in turns)
+    cut_off = any(turn.finish_reason == "length" for turn in turns)
+    return rollout.out_of_context or cut_off or any(s.truncated for s in rollout.samples)
 
 
 def _means(pairs: Iterable[tuple[str, float | None]]) -> Metrics:

@@ -10,7 +10,7 @@ states     stores the states of recurrent layers
 plain      serves the models that a flat batch cannot steer
 probe      finds out at start which of the two a model needs
 sampling   turns logits into tokens and logprobs
-weights    copies a stream of tensors into the model
+recording  notes which experts the tokens of a pass use
 """
 
 from agentsdk.engines.embedded.engine import EmbeddedEngine

@@ -252,3 +252,11 @@ async def test_fields_are_dropped_added_and_passed_back():
             {"role": "tool", "content": "1", "tool_call_id": "a"},
         ],
     }
+
+
+@pytest.mark.parametrize(("finish_reason", "count"), [("length", 1), ("stop", 0)])
+async def test_a_reply_that_was_cut_off_counts_as_truncated(finish_reason, count, tmp_path):
+    async with endpoint(lambda request: says(finish_reason, content="ye")) as (api, _):
+        config = Config(model="judge", api=api, data={"train": [{"prompt": "?"}]}, out=tmp_path)
+        result = await run_sync(lambda: evaluate(config, agent=Echo))
+    assert result.metrics["eval/truncated"] == count
