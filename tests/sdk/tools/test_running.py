@@ -104,10 +104,10 @@ def test_an_async_tool_has_a_deadline_and_a_long_result_is_cut_visibly():
     async def long(size: int) -> str:
         return "x" * size
 
-    turn = call("slow") + call("long", size=100) + call("long", size=2**25)
-    results, _ = results_of([slow, long], turn, tools={"timeout": 0.05, "max_result_chars": 95})
+    turn = call("slow") + call("long", size=200) + call("long", size=2**25)
+    results, _ = results_of([slow, long], turn, tools={"timeout": 0.05, "max_result_chars": 195})
     assert results[0] == "Error: slow gave no answer within 0.05 seconds."
-    assert results[1] == "x" * 95 + "\n[5 more characters were cut]"
+    assert results[1] == "x" * 195 + "\n[5 more characters were cut]"
     assert "larger than the limit of 16 MiB" in results[2]
 
 
