@@ -16,6 +16,7 @@ from agentsdk.errors import RunError
 from agentsdk.store.files import Damaged, read_versioned, sync, write_versioned, writing
 
 MANIFEST = "manifest.json"
+MARKER = "checkpointed.json"
 _NOTE = ".digest"
 
 
@@ -30,7 +31,7 @@ class Checkpoints:
     def __init__(self, run_folder: Path, keep: int) -> None:
         self._root = run_folder / "checkpoints"
         # Outside the root, so that it tells a run that lost its checkpoints from one that had none.
-        self._marker = run_folder / "checkpointed.json"
+        self._marker = run_folder / MARKER
         self._keep = keep
 
     def ever_saved(self) -> bool:

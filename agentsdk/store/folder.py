@@ -14,7 +14,7 @@ from agentsdk.config import Config
 from agentsdk.errors import ConfigError, RunError
 from agentsdk.records import Rollout
 from agentsdk.store.best import best_step
-from agentsdk.store.checkpoints import Checkpoint, Checkpoints
+from agentsdk.store.checkpoints import MARKER, Checkpoint, Checkpoints
 from agentsdk.store.files import read_versioned, replacing, write_versioned, writing
 from agentsdk.store.metrics import METRICS, append_line, keep_lines, read_metrics, whole_lines
 from agentsdk.store.record import (
@@ -32,7 +32,7 @@ EXPORTED = "exported.json"
 # All that a run may replace or delete, beside its metrics.
 _RESULTS = (
     *("model/*", "policies/*/config.json", "policies/*/adapter_config.json"),
-    *("checkpoints/step-*", "checkpointed.json", "rollouts/step-*", "evaluations/step-*"),
+    *("checkpoints/step-*", MARKER, "rollouts/step-*", "evaluations/step-*"),
 )
 
 
