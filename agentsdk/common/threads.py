@@ -6,12 +6,13 @@
 """
 
 import asyncio
+import atexit
 import contextvars
-import ctypes
 import functools
 import inspect
 import os
 import signal
+import sys
 import sysconfig
 import threading
 import traceback
@@ -23,11 +24,13 @@ from typing import Any, TypeVar
 
 import anyio
 
+from agentsdk.common.daemons import Daemon
 from agentsdk.common.log import logger
 from agentsdk.errors import RunError
 
 T = TypeVar("T")
-_STOPPING = "Stopping. Press Ctrl-C again to quit at once, without saving."
+Work = Callable[[], object]
+_STOPPING = "Stopping. Press Ctrl-C again to quit at once."
 _BLOCKED_SECONDS = 5.0
 _PLUMBING = ("agentsdk", "anyio", "asyncio", "contextlib")
 
@@ -153,18 +156,14 @@ async def in_thread(function: Callable[..., T], *args: Any, interrupt: bool = Fa
     A pool would fill up with calls that never return, and would keep the process from exiting.
     With `interrupt`, an abandoned thread gets `SystemExit` at its next line of Python.
     """
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-    work = (_resolve, future, function, args)
-    thread = threading.Thread(target=contextvars.copy_context().run, args=work, daemon=True)
+    future, work = _as_work(function, args)
+    thread = Daemon(work)
     thread.start()
     try:
         return await asyncio.wrap_future(future)
     finally:
-        if interrupt and not future.done() and thread.ident is not None:
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(
-                ctypes.c_ulong(thread.ident), ctypes.py_object(SystemExit)
-            )
+        if interrupt and not future.done():
+            thread.interrupt()
 
 
 async def in_model_thread(function: Callable[..., T], *args: Any) -> T:
@@ -173,32 +172,44 @@ async def in_model_thread(function: Callable[..., T], *args: Any) -> T:
     Every thread that runs torch gets an OpenMP team and a heap of its own. With a thread each, a
     step on a CPU takes about a sixth more time and a quarter more memory.
     """
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-    _model_queue(os.getpid()).put((future, contextvars.copy_context().run, (function, *args)))
+    future, work = _as_work(function, args)
+    _model_queue(os.getpid()).put(work)
     return await asyncio.wrap_future(future)
 
 
 @functools.cache
-def _model_queue(process: int) -> "SimpleQueue[Any]":
+def _model_queue(process: int) -> "SimpleQueue[Work]":
     """The model thread's queue: one for each process, since a fork inherits no threads."""
-    queue: SimpleQueue[Any] = SimpleQueue()
+    queue: SimpleQueue[Work] = SimpleQueue()
 
     def serve() -> None:
         while True:
-            _resolve(*queue.get())
+            work = queue.get()
+            work()
+            del work  # it holds the call's result
 
-    threading.Thread(target=serve, name="agentsdk-model", daemon=True).start()
+    Daemon(serve, "agentsdk-model").start()
+    atexit.register(queue.put, sys.exit)  # wakes an idle thread, so that the exit need not wait
     return queue
 
 
-def _resolve(future: "Future[T]", function: Callable[..., T], args: tuple[Any, ...]) -> None:
-    try:
-        future.set_result(function(*args))
-    except StopIteration as error:  # an asyncio future cannot carry this one
-        future.set_exception(RuntimeError(f"{function!r} raised {error!r}"))
-    except BaseException as error:
-        future.set_exception(error)
+def _as_work(function: Callable[..., T], args: tuple[Any, ...]) -> tuple["Future[T]", Work]:
+    """The future of a call, and what makes that call in another thread, in this one's context."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    context = contextvars.copy_context()
+
+    def work() -> None:
+        try:
+            result = context.run(function, *args)
+        except StopIteration as error:  # an asyncio future cannot carry this one
+            future.set_exception(RuntimeError(f"{function!r} raised {error!r}"))
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
+
+    return future, work
 
 
 async def call_off_loop(function: Callable[[], Any], *, is_async: bool) -> Any:

@@ -112,3 +112,26 @@ def test_code_that_blocks_and_then_ignores_sigterm_is_named_and_the_process_ends
     assert done.returncode == 128 + signal.SIGTERM
     assert "in run keeps the run from stopping" in done.stderr
     assert "in run ignores its cancellation" in done.stderr
+
+
+ABANDONED = """
+import os, signal, sys
+import torch
+from agentsdk.common import threads
+
+def compute():
+    os.kill(os.getpid(), signal.SIGTERM)
+    while True:
+        torch.ones(64, 64).sum().item()
+
+threads.run_sync(getattr(threads, sys.argv[1]), compute)
+"""
+
+
+@pytest.mark.parametrize("way", ["in_thread", "in_model_thread"])
+def test_a_thread_that_is_left_inside_torch_does_not_abort_the_exit(way):
+    done = subprocess.run(
+        [sys.executable, "-c", ABANDONED, way], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 128 + signal.SIGTERM, done.stderr
+    assert "Traceback" not in done.stderr
