@@ -177,7 +177,7 @@ def _plan_memory(
     config: Config, deployment: Deployment, placement: "Placement | None"
 ) -> MemoryPlan:
     if deployment.backend == "local":
-        deployment.device.expand_segments()  # before the plan's first call to the device
+        deployment.device.tune_allocator()  # before the plan's first call to the device
     available = placement.rank_memory() if placement else None
     memory = plan_memory(config, deployment.task, deployment.machine, available)
     if deployment.trains:

@@ -52,6 +52,8 @@ class Models:
         self._config, self._deployment = config, deployment
         try:
             with ExitStack() as stack:
+                if deployment.backend == "local":  # this process may live on, as a notebook does
+                    stack.callback(deployment.device.free_cache)
                 for group in deployment.with_backend:
                     backend = await in_thread(self._open_backend, group, placement)
                     stack.callback(backend.close)

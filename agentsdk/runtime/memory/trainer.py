@@ -117,8 +117,8 @@ class RankMemory:
             norm = _FLOAT32 + (width if self.model_group.trains_all_weights else 0)
         heads = (shape.queries + shape.keys) * (_FLOAT32 + width) if shape.norms_heads else 0
         attention = width * (3 * shape.queries + 2 * _KEY_COPIES * shape.keys)
-        if self._lean:  # it keeps no product of two tensors that have gradients, nor an activation
-            return 2 * _FLOAT32 * shape.hidden + heads + attention + 2 * width * shape.mlp
+        if self._lean:  # each norm's input and output, and of the MLP only the gate and up
+            return 4 * _FLOAT32 * shape.hidden + heads + attention + 2 * width * shape.mlp
         # Five matrices read the two norms' outputs. With LoRA, each keeps a copy of its own.
         inputs = 2 if self.model_group.trains_all_weights else 5
         mlp = width * (4 * shape.mlp + 2 * shape.experts_per_token * shape.hidden)

@@ -28,6 +28,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from agentsdk.common.network import listen
 from agentsdk.errors import ConfigError, import_extra
+from agentsdk.runtime.models.heap import keep_freed_memory, return_freed_memory
 
 if TYPE_CHECKING:
     import torch
@@ -96,10 +97,12 @@ class Device:
 
     def free_cache(self) -> None:
         """Hand back the memory that torch keeps for reuse: another process may need it next."""
-        import torch
-
         if self.accelerator:
+            import torch
+
             torch.get_device_module(self.type).empty_cache()
+        else:
+            return_freed_memory()
 
     def memory(self, index: int | None = None) -> Memory:
         """All of a host's memory counts as free, so that a plan does not change by the minute."""
@@ -128,9 +131,11 @@ class Device:
         module.reset_peak_memory_stats()
         return peak
 
-    def expand_segments(self) -> None:
+    def tune_allocator(self) -> None:
         """Before a trainer's first tensor. Packs of ever new lengths would fragment its memory."""
-        if self.allocator_variable and "PYTORCH_ALLOC_CONF" not in os.environ:
+        if not self.accelerator:
+            keep_freed_memory()
+        elif self.allocator_variable and "PYTORCH_ALLOC_CONF" not in os.environ:
             os.environ.setdefault(self.allocator_variable, EXPANDABLE_SEGMENTS)
 
     def ray_request(self, count: int) -> dict[str, object]:

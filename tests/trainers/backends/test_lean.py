@@ -13,8 +13,8 @@ from tests.trainers.backends.local_setup import packs_of
 from tests.trainers.backends.packing.samples import near_and_far_forks
 
 
-def kept_bytes_and_gradients(model, lean, dtype=torch.float32):
-    packed, (pack,) = PackModel(model, HOST, dtype), packs_of(near_and_far_forks())
+def kept_bytes_and_gradients(model, lean, dtype=torch.float32, fused=False):
+    packed, (pack,) = PackModel(model, HOST, dtype, fused=fused), packs_of(near_and_far_forks())
     packed.lean = lean
     with packed.running():
         with torch.profiler.profile(profile_memory=True) as profile:
@@ -34,6 +34,17 @@ def test_less_is_kept_and_no_bit_of_the_gradient_changes(tiny_model, family, dty
     (less, ours), (more, plain) = (kept_bytes_and_gradients(model, x, dtype) for x in (True, False))
     assert less < 0.8 * more
     assert all(map(torch.equal, ours, plain))
+
+
+def test_the_fused_kernels_keep_no_more_than_the_plain_path_and_their_norms_outputs(tiny_model):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model("llama", intermediate_size=256))
+    gc.collect()
+    fused, ours = kept_bytes_and_gradients(model, lean=True, fused=True)
+    plain, expected = kept_bytes_and_gradients(model, lean=True)
+    (pack,), config = packs_of(near_and_far_forks()), model.config
+    norm_outputs = (2 * config.num_hidden_layers + 1) * len(pack.tokens) * config.hidden_size * 4
+    assert fused <= plain + norm_outputs
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("least_weights", [0, 2**30])

@@ -24,7 +24,7 @@ def check_kernels(work: Workload) -> str:
     architecture = load_architecture(work.model_group.first)
     verdicts = checked_kernels(architecture, work.device, work.dtype).verdicts
     lines = [f"{name}: {why or 'equals the plain path'}" for name, why in verdicts.items()]
-    if work.device.kernel_library and not find_library(work.device):
+    if work.device.kernel_library and not find_library(work.device, work.dtype):
         lines.append(
             f"{work.device.kernel_library} is not installed, so norms and MLPs are unfused"
         )

@@ -57,7 +57,7 @@ class Workload:
         keys = {"model": str(folder / "model"), "out": folder / "run", "context_length": 1024}
         config = load_config(keys | {"data": {"train": [{"prompt": "unused"}]}}, settings)
         device = find_device(config.trainer.device)
-        device.expand_segments()
+        device.tune_allocator()
         size = size or (QWEN3_06B if device.accelerator else SMALL)
         save_random_model(folder / "model", size, device)
         return cls(config, device, size, _random_groups(size))

@@ -100,7 +100,9 @@ def _block(plan: list[tuple[TokenSpan, int]], window: int | None) -> Block:
         first += span.size
         width = own.stop
     positions = np.concatenate([span.positions for span, _ in plan])
-    return Block(np.stack([rows, positions]), keys[:, seen] if window else keys)
+    keys = keys[:, seen] if window else keys
+    # In the order of their slots, the keys are read from memory in long runs.
+    return Block(np.stack([rows, positions]), keys[:, keys[0].argsort()])
 
 
 def _stacked(blocks: list[Block]) -> Block:

@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from agentsdk.runtime.engines.embedded.batched import BatchedDecoder
+from agentsdk.runtime.models.cpu_kernels import rotate, swiglu
 from agentsdk.runtime.models.cpu_matmul import DecodingProducts, Forwards
 from agentsdk.runtime.models.devices import HOST
 
@@ -83,7 +83,6 @@ class _FusedLayer:
         if hasattr(attention, "q_norm"):  # Qwen3
             by_head = [attention.q_norm.weight] * queries + [attention.k_norm.weight] * keys
             self._head_norm = _Norm(torch.stack(by_head)[:, None], epsilon)
-        self._signs = torch.tensor([-1.0, 1.0]).repeat_interleave(self._head_size // 2)
         # Qwen has a window for each layer, and Mistral one for all.
         owner = attention if hasattr(attention, "sliding_window") else self._config
         self._window = getattr(owner, "sliding_window", None)
@@ -99,7 +98,7 @@ class _FusedLayer:
         normed = self._attention_norm(states)
         states = states + self._attend(normed, attention_mask, *position_embeddings)
         gate, up = self._gate_up(self._mlp_norm(states)).chunk(2, dim=-1)
-        return states + self._down(silu(gate).mul_(up))
+        return states + self._down(swiglu(gate, up))
 
     def _attend(self, states: Tensor, mask: Tensor | None, cos: Tensor, sin: Tensor) -> Tensor:
         _, tokens, _ = states.shape
@@ -108,9 +107,7 @@ class _FusedLayer:
         query_key, value = heads.transpose(1, 2).split_with_sizes([queries + keys, keys], dim=1)
         if self._head_norm is not None:
             query_key = self._head_norm(query_key)
-        # The rotary embedding: each half of a head is mixed with the other.
-        other_halves = query_key.roll(self._head_size // 2, dims=-1)
-        rotated = (query_key * cos).addcmul_(other_halves, sin * self._signs)
+        rotated = rotate(query_key, cos, sin[..., : self._head_size // 2])
         query, key = rotated.split_with_sizes(self._heads, dim=1)
         attend = ALL_ATTENTION_FUNCTIONS.get_interface(
             self._config._attn_implementation, self._eager

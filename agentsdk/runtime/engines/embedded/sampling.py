@@ -32,7 +32,8 @@ def sample(logits: Logits, rows_at_once: int) -> Iterator[tuple[Job, int, float]
         rows = list(by_row)
         for start in range(0, len(rows), rows_at_once):
             some = rows[start : start + rows_at_once]
-            values = logits.values if len(some) == len(logits.values) else logits.values[some]
+            is_run = some[-1] - some[0] + 1 == len(some)  # a slice copies nothing
+            values = logits.values[some[0] : some[-1] + 1] if is_run else logits.values[some]
             yield from _sample_rows(values, [by_row[row] for row in some], settings)
 
 

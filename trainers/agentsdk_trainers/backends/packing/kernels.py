@@ -49,7 +49,7 @@ class Kernels:
 def checked_kernels(architecture: PreTrainedConfig, device: Device, dtype: torch.dtype) -> Kernels:
     """Tries each kernel at the sizes of this model, and warns of those that fail."""
     kernels = Kernels()
-    library = find_library(device)
+    library = find_library(device, dtype)
     attention = _fused_attention(device)
     if not (library or attention):
         return kernels

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from agentsdk.runtime.models import cpu_kernels
 from agentsdk.runtime.models.devices import Device
 
 Norm = Callable[[Tensor, Tensor, float], Tensor]
@@ -26,8 +27,10 @@ class Library(NamedTuple):
     swiglu: SwiGlu
 
 
-def find_library(device: Device) -> Library | None:
+def find_library(device: Device, dtype: torch.dtype) -> Library | None:
     """None where the device has no such library, or it is not installed."""
+    if not device.accelerator:
+        return _ON_HOST if dtype == torch.float32 else None
     if device.kernel_library and importlib.util.find_spec(device.kernel_library):
         return _LIBRARIES[device.kernel_library]
     return None
@@ -70,6 +73,12 @@ def _liger_swiglu(gate: Tensor, up: Tensor) -> Tensor:
     return _call(_LIGER, "liger_swiglu", gate, up)
 
 
+def _host_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    half_sin = sin.chunk(2, dim=-1)[0]
+    turn: Callable[..., Tensor] = cpu_kernels.Rotation.apply
+    return turn(query, cos, half_sin), turn(key, cos, half_sin)
+
+
 def _plain_norm(states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     return weight * states * torch.rsqrt(states.square().mean(-1, keepdim=True) + epsilon)
 
@@ -83,6 +92,7 @@ def _plain_rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple
 
 
 PLAIN = Library("torch", _plain_norm, _plain_rotary, lambda gate, up: silu(gate) * up)
+_ON_HOST = Library("agentsdk", cpu_kernels.RmsNorm.apply, _host_rotary, cpu_kernels.SwiGlu.apply)
 _LIBRARIES = {
     "torch_npu": Library("torch-npu", _npu_norm, _npu_rotary, _npu_swiglu),
     "liger_kernel": Library("Liger", _liger_norm, _liger_rotary, _liger_swiglu),

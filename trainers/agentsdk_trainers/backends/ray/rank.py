@@ -47,7 +47,7 @@ class Rank:
         code.install()
         self._config, self._rank = config, rank
         self._device = find_device(config.trainer.device)
-        self._device.expand_segments()
+        self._device.tune_allocator()
 
     def listen(self) -> tuple[str, int]:
         """Open the store at which the ranks meet, on this node's address alone."""

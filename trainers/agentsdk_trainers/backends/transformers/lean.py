@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
 
+from agentsdk.runtime.models.cpu_kernels import swiglu
 from agentsdk.runtime.models.cpu_matmul import overriding
 
 _CHEAP: dict[str, Callable[[Any], Tensor]] = {
     "MulBackward0": lambda node: node._saved_self * node._saved_other,
     "SiluBackward0": lambda node: silu(node._saved_self),
     "GeluBackward0": lambda node: gelu(node._saved_self, approximate=node._saved_approximate),
+    "SwiGluBackward": lambda node: swiglu(*node.saved_tensors),
 }
 """By the name of its node, how to compute an operation again from what that node has saved."""
 

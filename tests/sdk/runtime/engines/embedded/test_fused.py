@@ -57,7 +57,7 @@ async def test_a_window_in_a_llamas_config_is_ignored_as_in_training(tiny_model,
 
 
 async def test_a_layer_that_differs_runs_its_own_code(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(fused, "silu", torch.relu)
+    monkeypatch.setattr(fused, "swiglu", lambda gate, up: torch.relu(gate) * up)
     requests = branching_requests()
     async with engine_for(tiny_model()) as engine:
         replies = await generate_all(engine, requests)
