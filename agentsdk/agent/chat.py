@@ -6,9 +6,8 @@ for forks. The functions at the end serve the runner and the endpoint, and are n
 
 import copy
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 
 from agentsdk.agent.client import Client
 from agentsdk.agent.prompts import Prompt, as_messages, checked_text
@@ -23,8 +22,7 @@ from agentsdk.errors import ConfigError
 from agentsdk.policies.instructions import Schema, json_opening, schema_instruction, wanted_schema
 from agentsdk.policies.policy import ApiPolicy, Policy, SamplingValue, checked_sampling
 from agentsdk.policies.replies import COMMON_SYNTAX, ProviderReply, as_message
-from agentsdk.policies.streaming import StreamedReply
-from agentsdk.records import TEAM, Message, Reply, Sample
+from agentsdk.records import Message, Reply, Sample
 from agentsdk.tools.running import ToolCaller
 from agentsdk.tools.tool import ToolResult, ToolSource, as_tools
 
@@ -180,14 +178,14 @@ class Chat(Transcript):
         schema = wanted_schema(response_format) if response_format else None
         if checked_text(prefill, "A prefill"):
             self._token_policy("prefill")
-        client = self._client if output else None
+        client = self._scope.client if output else None
         if client:
             sampling = client.limited(sampling)
         self._scope.rollout.replies_asked += 1
         self._asked_at = self._scope.rollout.replies_asked
         self._replying = True
         try:
-            with _writing_output(self._scope) if output else nullcontext():
+            with self._scope.writing_output() if output else nullcontext():
                 if isinstance(self._policy, ApiPolicy):
                     reply = await self._ask(self._policy, sampling, response_format, client)
                 else:
@@ -254,7 +252,7 @@ class Chat(Transcript):
         Example:
             reply = await chat.reply_with_tools(sampling_params, max_turns=4)
         """
-        client = self._client if output else None
+        client = self._scope.client if output else None
         for turn in itertools.count(1):
             reply = await self.reply(
                 sampling_params,
@@ -267,11 +265,6 @@ class Chat(Transcript):
                 break
             await self.call_tools(reply)
         return reply
-
-    @property
-    def _client(self) -> Client | None:
-        """Whoever waits for this agent's output. A sub-agent's goes to its caller."""
-        return self._scope.rollout.client if self._scope.path == TEAM else None
 
     async def _sample(
         self, policy: Policy, sampling: Sampling, prefill: str, client: Client | None
@@ -287,24 +280,12 @@ class Chat(Transcript):
             return Reply("", "", finish_reason="context", tokens=0)
         routed = self._log.routed(ids) if self.train else None
         if client:
-            policy = self._streaming(policy, sampling, prefill, client)
+            policy = client.streaming(policy, self._log, self._schemas, sampling, prefill)
         generation = await rollout.generate(
             policy, ids, sampling, self.role, self.id, turn, routed, self._log.prompt_images
         )
         id_prefix = f"call_{derive_seed(self.id, turn):x}"
         return self._log.read(policy, self._schemas, prefill, generation, sampling, id_prefix)
-
-    def _streaming(
-        self, policy: Policy, sampling: Sampling, prefill: str, client: Client
-    ) -> Policy:
-        """The policy for one reply, whose text reaches the client while it is sampled."""
-        template = policy.template
-        begun = self._log.open_thinking(policy, self._schemas) + prefill
-        follow = client.follower(policy.name, template.syntax, self._schemas, sampling.stop, begun)
-        if follow is None:
-            return policy
-        first = not (prefill or self._log.in_turn)
-        return replace(policy, engine=StreamedReply(policy.engine, template, first, follow))
 
     def _ask_for_json(self, schema: Schema) -> str:
         """Tell the schema, and give the prefill. A chat with tools stays free to call one first."""
@@ -423,20 +404,6 @@ class Mark:
         if getattr(fork._policy, "template", None) is getattr(chat._policy, "template", None):
             fork._log.inherit(self._position)
         return fork
-
-
-@contextmanager
-def _writing_output(scope: Scope) -> Iterator[None]:
-    if scope.is_writing_output:
-        raise RuntimeError(
-            "Two replies with output=True are being written at once. Mark only one, or pick one "
-            "afterwards with set_output."
-        )
-    scope.is_writing_output = True
-    try:
-        yield
-    finally:
-        scope.is_writing_output = False
 
 
 def history_of(chat: Chat) -> list[Message]:

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import TypeVar
 
 import anyio
 
+from agentsdk.agent.token_log import TokenLog
 from agentsdk.common.log import logger
 from agentsdk.config import Sampling
 from agentsdk.content import text_of
 from agentsdk.policies.formats import THINK
 from agentsdk.policies.partial_replies import settled_text
+from agentsdk.policies.policy import Policy
 from agentsdk.policies.replies import Syntax
+from agentsdk.policies.streaming import StreamedReply
 from agentsdk.records import Message, Reply
 from agentsdk.tools.arguments import Schemas
 
@@ -77,6 +81,18 @@ class Client:
         return sampling.model_copy(
             update={"max_tokens": min(sampling.max_tokens, self._tokens_left)}
         )
+
+    def streaming(
+        self, policy: Policy, log: TokenLog, schemas: Schemas, sampling: Sampling, prefill: str
+    ) -> Policy:
+        """The policy for the log's next reply, whose text reaches the client as it is sampled."""
+        template = policy.template
+        begun = log.open_thinking(policy, schemas) + prefill
+        follow = self.follower(policy.name, template.syntax, schemas, sampling.stop, begun)
+        if follow is None:
+            return policy
+        first = not (prefill or log.in_turn)
+        return replace(policy, engine=StreamedReply(policy.engine, template, first, follow))
 
     def follower(
         self, policy: str, syntax: Syntax, schemas: Schemas, stops: Sequence[str], begun: str = ""

@@ -8,7 +8,7 @@ import hashlib
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -29,7 +29,7 @@ from agentsdk.content import is_image_object
 from agentsdk.images import ImageSpan, as_image
 from agentsdk.policies.generation import Generation, Request
 from agentsdk.policies.policy import ApiPolicy, Policy
-from agentsdk.records import Message, Sample
+from agentsdk.records import TEAM, Message, Sample
 
 _MAX_REPLIES_WITHOUT_ROOM = 100
 
@@ -172,10 +172,28 @@ class Scope:
     by_role: dict[str, Components] = field(default_factory=dict)
     """Holds what `Agent.reward` set for each role."""
     output: str | None = None
-    is_writing_output: bool = False
-    """A reply with `output=True` is under way."""
     endpoints: dict[str, Endpoint] = field(default_factory=dict)
     _opened: Counter[str] = field(default_factory=Counter)
+    _is_writing_output: bool = False
+
+    @property
+    def client(self) -> Client | None:
+        """Whoever waits for this agent's output. A sub-agent's goes to its caller."""
+        return self.rollout.client if self.path == TEAM else None
+
+    @contextmanager
+    def writing_output(self) -> Iterator[None]:
+        """Spans a reply with `output=True`."""
+        if self._is_writing_output:
+            raise RuntimeError(
+                "Two replies with output=True are being written at once. Mark only one, or pick "
+                "one afterwards with set_output."
+            )
+        self._is_writing_output = True
+        try:
+            yield
+        finally:
+            self._is_writing_output = False
 
     def new_id(self, name: str, content: object) -> str:
         """An id, and so a seed, that is the same whichever of two racing tasks gets here first.
