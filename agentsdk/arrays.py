@@ -10,6 +10,8 @@ which converts nothing.
 import struct
 from array import array
 from collections.abc import Callable, Sequence
+from dataclasses import fields
+from operator import attrgetter
 from typing import Any, TypeVar
 
 Record = TypeVar("Record", bound=type)
@@ -68,6 +70,22 @@ def read_as_lists(*names: str) -> Callable[[Record], Record]:
 def holding(record_class: type, *names: str) -> tuple[Callable[[object], Any], ...]:
     """For each of these fields of `read_as_lists`, a faster `held` of that field."""
     return tuple(getattr(record_class, name).slot.__get__ for name in names)
+
+
+def pickled_by_position(record_class: Record) -> Record:
+    """Let `pickle` and `copy` keep a dataclass's arrays, and take a third of the time."""
+    getters = []
+    for own in fields(record_class):
+        field = getattr(record_class, own.name)
+        getters.append(
+            field.slot.__get__ if isinstance(field, _ListField) else attrgetter(own.name)
+        )
+
+    def reduce(record: object) -> tuple[type, tuple[Any, ...]]:
+        return type(record), tuple([get(record) for get in getters])
+
+    record_class.__reduce__ = reduce  # type: ignore[method-assign,assignment]
+    return record_class
 
 
 def held(record: object, name: str) -> Any:

@@ -6,13 +6,13 @@ one draw of one row are a group.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, NotRequired, Self, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from agentsdk.arrays import held, holding, read_as_lists
+from agentsdk.arrays import holding, pickled_by_position, read_as_lists
 from agentsdk.content import Content
 from agentsdk.images import ImageSpan
 
@@ -138,6 +138,7 @@ class Reply:
         return self.text
 
 
+@pickled_by_position
 @dataclass(frozen=True, slots=True)
 class Turn:
     """The tokens of a sample that came from one reply, whether they are trained or not.
@@ -166,6 +167,7 @@ class Turn:
     baseline: "Baseline | None" = None
 
 
+@pickled_by_position
 @dataclass(frozen=True, slots=True)
 class Baseline:
     """What one reward of a chat was compared with to get its advantage.
@@ -190,6 +192,7 @@ class Baseline:
     rollouts: int
 
 
+@pickled_by_position
 @dataclass(frozen=True, slots=True)
 class Peers:
     """Which chats of its group a chat is compared with, and why.
@@ -220,6 +223,7 @@ class Compact(NamedTuple):
     versions: Sequence[int]
 
 
+@pickled_by_position
 @read_as_lists(*Compact._fields)
 @dataclass(slots=True)
 class Sample:
@@ -314,10 +318,6 @@ class Sample:
     def compact(self, values: Compact) -> None:
         for name, value in zip(Compact._fields, values, strict=True):
             setattr(self, name, value)
-
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        """So that `pickle` and `copy` keep the arrays."""
-        return None, {field.name: held(self, field.name) for field in fields(self)}
 
 
 # A step reads `compact` some twenty times for each sample.

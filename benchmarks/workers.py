@@ -49,7 +49,7 @@ class IdleRanks:
             def listen(self):
                 pass
 
-            def join(self, address, device_id):
+            def join(self, address, world_size, device_id):
                 pass
 
             def load_backend(self, group):

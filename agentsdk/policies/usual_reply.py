@@ -43,17 +43,23 @@ class _Reply(msgspec.Struct):
 _DECODER = msgspec.json.Decoder(_Reply)
 
 
+class _Block(bytes):
+    def __hash__(self) -> int:
+        """Of a sample, since hashing all bytes takes far longer than comparing them."""
+        return hash(self[::29])
+
+
 def ids_as_json(ids: Sequence[int]) -> bytes:
     """A long chat sends the same ids at every turn, so the text of whole blocks is remembered."""
     data = np.ascontiguousarray(ids, np.int32).view(np.uint8).data
     last = max(len(data) - 1, 0) // _BLOCK_BYTES * _BLOCK_BYTES
     starts = range(0, last, _BLOCK_BYTES)
-    blocks = [_block_as_json(bytes(data[start : start + _BLOCK_BYTES])) for start in starts]
+    blocks = [_block_as_json(_Block(data[start : start + _BLOCK_BYTES])) for start in starts]
     return b"".join([b"[", *blocks, _as_json(data[last:])[1:]])
 
 
 @functools.lru_cache(maxsize=2048)  # 4 million tokens, in about 45 MB
-def _block_as_json(block: bytes) -> bytes:
+def _block_as_json(block: _Block) -> bytes:
     return _as_json(block)[1:-1] + b","
 
 

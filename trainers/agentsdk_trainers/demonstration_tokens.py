@@ -55,7 +55,7 @@ class DemonstrationTokenizer:
             sample.rollout_id = rollout.rollout_id
             sample.part = parts[sample.chat_id]
             parts[sample.chat_id] += 1
-            set_advantages(sample, [1.0] * len(sample.logprobs))
+            set_advantages(sample, [1.0] * len(sample.compact.logprobs))
         return rollout if rollout.samples else replace(rollout, status="empty")
 
     def check(self, given: Demonstrations) -> None:

@@ -12,7 +12,7 @@ from agentsdk.errors import RunError
 from agentsdk.records import Rollout
 from agentsdk_trainers.algorithms.advantages import assign_advantages
 from agentsdk_trainers.algorithms.loss import Objective
-from agentsdk_trainers.algorithms.turns import token_advantages
+from agentsdk_trainers.algorithms.turns import has_advantage
 from agentsdk_trainers.metrics import Metrics, prefixed, timed
 from agentsdk_trainers.models import Models
 from agentsdk_trainers.schedule import Position
@@ -68,7 +68,7 @@ def count_groups_with_signal(rollouts: Sequence[Rollout]) -> int:
         rollout.group_id
         for rollout in rollouts
         for sample in rollout.samples
-        if sample.advantage is not None and token_advantages(sample).any()
+        if sample.advantage is not None and has_advantage(sample)
     }
     return len(with_signal)
 

@@ -18,7 +18,7 @@ from agentsdk.config import DEFAULT_POLICY, Config
 from agentsdk.errors import RunError
 from agentsdk.records import Rollout, Sample, replace_sample
 from agentsdk_trainers.algorithms.loss import SAMPLE_COLUMN, Objective, PolicyLoss, loss_weights
-from agentsdk_trainers.algorithms.turns import token_advantages
+from agentsdk_trainers.algorithms.turns import has_advantage, token_advantages
 from agentsdk_trainers.backends.base import Backend, Scores, sum_metrics
 from agentsdk_trainers.backends.packing.pack import Floats
 from agentsdk_trainers.backends.packing.trees import Packs, plan_packs
@@ -179,16 +179,12 @@ class Trainer:
         for sample, weight in zip(samples, loss_weights(samples, mode, max_tokens), strict=True):
             sample.loss_weight = weight
         skip = self._objective.zero_without_advantage
-        run = [s for s in samples if not skip or token_advantages(s).any()]
-        logprobs = [np.asarray(s.compact.logprobs) for s in run]
-        # These are views, so nothing is copied before its pack is built.
+        run = [s for s in samples if not skip or has_advantage(s)]
+        # These are views and numbers, so nothing is copied before its pack is built.
         columns: dict[str, Sequence[ArrayLike]] = {
             "advantage": [token_advantages(s) for s in run],
-            "weight": [
-                np.broadcast_to(s.loss_weight or 0.0, own.shape)
-                for s, own in zip(run, logprobs, strict=True)
-            ],
-            "engine": logprobs,
+            "weight": [float(s.loss_weight or 0.0) for s in run],
+            "engine": [np.asarray(s.compact.logprobs) for s in run],
             **{SAMPLE_COLUMN + name: [_column(s, name) for s in run] for name in names},
         }
         return _Update(samples, self._pack(run, columns))
@@ -198,7 +194,10 @@ class Trainer:
         budget = self.config.trainer.tokens_per_pack
         # Another policy's experts, as a teacher would get them, mean nothing to this one.
         replayed = self.policy if self.config.trainer.routing_replay else None
-        samples = [s if s.policy == replayed else replace_sample(s, routing=None) for s in samples]
+        samples = [
+            s if s.routing is None or s.policy == replayed else replace_sample(s, routing=None)
+            for s in samples
+        ]
         return plan_packs(samples, columns, budget=budget, share=share)
 
     def _score(self, packs: Packs, reference: bool, entropy: bool = False) -> list[Scores]:

@@ -19,8 +19,9 @@ Value = TypeVar("Value")
 
 _CONVERSATIONS = 32  # of one client, that can go on side by side at this low cost
 _CHANGED_ITEMS = 4  # clients move marks such as `cache_control` among the last few items
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-_ITEMS = msgspec.json.Decoder(list[msgspec.Raw])
+_FIELDS = msgspec.json.Decoder(
+    dict[str, list[msgspec.Raw] | dict[str, msgspec.Raw] | str | int | float | bool | None]
+)
 
 
 class Prefixes(Generic[Value]):
@@ -34,18 +35,23 @@ class Prefixes(Generic[Value]):
         self._lists: list[tuple[Sequence[object], list[Value]]] = []
 
     def recall(self, keys: Sequence[object]) -> list[Value]:
-        """The values of as many of the first keys as are known, in a new list."""
-        known = (values[: self._common(keys, own)] for own, values in self._lists)
-        return max(known, key=len, default=[])
+        """The values of as many of the first keys as are known, in a new list.
+
+        The lists that these keys continue are forgotten, since `keep` puts them in their place.
+        """
+        known: list[Value] = []
+        others = []
+        for own, values in self._lists:
+            common = self._common(keys, own)
+            if common > len(known):
+                known = values[:common]
+            if len(own) - common > min(_CHANGED_ITEMS, len(own) // 2):
+                others.append((own, values))
+        self._lists = others
+        return known
 
     def keep(self, keys: Sequence[object], values: list[Value]) -> None:
-        """They take the place of the lists that they continue."""
-        others = [
-            (own, own_values)
-            for own, own_values in self._lists
-            if len(own) - self._common(keys, own) > min(_CHANGED_ITEMS, len(own) // 2)
-        ]
-        self._lists = [*others, (keys[:], values)][-_CONVERSATIONS:]
+        self._lists = [*self._lists, (keys[:], values)][-_CONVERSATIONS:]
 
     def _common(self, first: Sequence[object], second: Sequence[object]) -> int:
         differences = compress(count(), map(self._differ, first, second))
@@ -75,7 +81,9 @@ class Reader:
         prefixes = self._items.setdefault(model, Prefixes(operator.ne))
         try:
             fields = _FIELDS.decode(body)
-            sent = _ITEMS.decode(fields[key])
+            sent = fields[key]
+            if not isinstance(sent, list):
+                raise KeyError(key)
             groups = prefixes.recall(sent)
             shortened = msgspec.json.encode({**fields, key: sent[len(groups) :]})
             request = read_body(model, shortened, ignored)

@@ -9,6 +9,7 @@ from typing import Self
 import anyio
 
 from agentsdk.agent.agent import Agent
+from agentsdk.common.garbage import collecting_seldom
 from agentsdk.common.log import logger
 from agentsdk.common.threads import gather
 from agentsdk.config import Config
@@ -76,7 +77,8 @@ class RayRunner(Runner):
         for _ in range(_TRIES):
             worker = await self._least_busy()
             try:
-                return await worker.run_group(draw, step, evaluation)
+                with collecting_seldom():
+                    return await worker.run_group(draw, step, evaluation)
             except WorkerLost as error:
                 death = error
                 await self._replace(worker, error)

@@ -91,12 +91,13 @@ def assign_advantages(rollouts: Sequence[Rollout], config: Config) -> dict[str, 
     scoring = score_chats(rollouts, config)
     check_components(rollouts, scoring, config)
     for chat, values in _estimate(scoring.chats, config.algorithm):
-        ends = np.cumsum([len(sample.compact.logprobs) for sample in chat.samples])
-        for sample, own in zip(chat.samples, np.split(values, ends[:-1]), strict=True):
-            set_advantages(sample, own)
-            if not len(own) and (values == values[0]).all():
-                # A sample with no trained token still shows the advantage of its chat.
-                sample.advantage = float(values[0])
+        # With one value, even a sample with no trained token shows the advantage of its chat.
+        is_uniform = len(values) == 1 or (values == values[0]).all()
+        start = 0
+        for sample in chat.samples:
+            stop = start + len(sample.compact.logprobs)
+            set_advantages(sample, values[:1] if is_uniform else values[start:stop])
+            start = stop
     return {"reward/absent_chats": scoring.absent}
 
 
@@ -109,29 +110,29 @@ def has_signal(group: Sequence[Rollout], config: Config) -> bool:
 def _estimate(
     chats: list[ScoredChat], config: AlgorithmConfig
 ) -> Iterator[tuple[ScoredChat, Values]]:
-    """Run the estimator once per policy. Yield each chat with one advantage per trained token."""
+    """Run the estimator once per policy. Yield each chat with its values, as in `_by_chat`."""
     estimator = ESTIMATORS.resolve(config.name)
     for policy in dict.fromkeys(chat.samples[0].policy for chat in chats):
         batch = Batch([chat for chat in chats if chat.samples[0].policy == policy], config)
-        values = _by_token(np.asarray(estimator(batch), dtype=np.float64), batch)
-        ends = np.cumsum([chat.tokens for chat in batch.chats])
-        yield from zip(batch.chats, np.split(values, ends[:-1]), strict=True)
+        values = _by_chat(np.asarray(estimator(batch), dtype=np.float64), batch)
+        yield from zip(batch.chats, values, strict=True)
 
 
-def _by_token(values: Values, batch: Batch) -> Values:
-    """Spread an estimator's values over the tokens. Their number tells what they are for.
+def _by_chat(values: Values, batch: Batch) -> list[Values]:
+    """For each chat, one advantage or one per trained token.
 
-    That is never ambiguous: every chat has a turn and every turn has a token, so two of the counts
-    are equal only where they count the same things.
+    The number of an estimator's values tells what they are for. That is never ambiguous: every chat
+    has a turn and every turn has a token, so two of the counts are equal only where they count the
+    same things.
     """
     tokens = [chat.tokens for chat in batch.chats]
     if np.isfinite(values).all():
         if values.shape == (len(batch.chats),):
-            return np.repeat(values, tokens)
+            return list(values[:, None])
         if values.shape == (sum(tokens),):
-            return values
+            return np.split(values, np.cumsum(tokens)[:-1])
         if values.shape == (len(batch.turns),):
-            return np.repeat(values, [turn.tokens for turn in batch.turns])
+            return _by_chat(np.repeat(values, [turn.tokens for turn in batch.turns]), batch)
     raise RunError(
         f"The estimator {batch.config.name!r} must give one finite advantage for each of "
         f"{len(batch.chats)} chats, {len(batch.turns)} turns or {sum(tokens)} trained tokens, "

@@ -234,14 +234,17 @@ class Batch:
         Σ w * value, and the variance Σ w * (value - mean)² times R / (R - 1), where R is above 1.
         """
         rewards = np.array(values)
-        units = np.array(self._units([entry.chat for entry in members]))
-        mean, variance, size = _moments(rewards, _shares(units.tolist()))
-        rows = np.zeros((len(rewards), 3))
-        for row, unit, reward in zip(rows, units, values, strict=True):
-            # These forms are exact where all rewards are equal.
-            unit_mean = reward + np.mean(rewards[units == unit] - reward)
-            others = mean + (mean - unit_mean) / max(size - 1, 1)
-            row[:] = (mean, variance, reward - others if size > 1 else 0.0)
+        units = self._units([entry.chat for entry in members])
+        shares = _shares(units)
+        mean, variance, size = _moments(rewards, shares)
+        rows = np.tile([mean, variance, 0.0], (len(rewards), 1))
+        if size > 1:
+            # Taken around a unit's first value, these forms are exact where all rewards are equal.
+            first_of: dict[str, int] = {}
+            firsts = [first_of.setdefault(unit, place) for place, unit in enumerate(units)]
+            above_first = np.bincount(firsts, shares * (rewards - rewards[firsts]))
+            unit_means = rewards[firsts] + above_first[firsts]
+            rows[:, 2] = rewards - (mean + (mean - unit_means) / (size - 1))
         return rows
 
     def _units(self, members: Sequence[ScoredChat]) -> list[str]:

@@ -89,12 +89,12 @@ def _discounted_returns(rewards: list[float], gamma: float) -> list[float]:
     return returns[::-1]
 
 
-def token_advantages(sample: Sample) -> NDArray[np.float64]:
-    """The advantage of each trained token, in an array that may be read-only."""
-    advantage = sample.advantage or 0.0
+def token_advantages(sample: Sample) -> NDArray[np.float64] | float:
+    """The advantage of each trained token, or the one that all of them have."""
+    advantage = float(sample.advantage or 0.0)
     column = sample.columns.get(ADVANTAGE_COLUMN)
     if column is None:
-        return np.broadcast_to(np.float64(advantage), len(sample.compact.logprobs))
+        return advantage
     if not np.isclose(np.mean(column), advantage, atol=1e-4):
         raise RunError(
             f"A sample of {sample.role!r} has the `advantage` {advantage:.4g}, which is not the "
@@ -104,11 +104,19 @@ def token_advantages(sample: Sample) -> NDArray[np.float64]:
     return np.asarray(column, np.float64)
 
 
+def has_advantage(sample: Sample) -> bool:
+    """Whether that of any trained token is not 0."""
+    return bool(len(sample.compact.logprobs) and np.count_nonzero(token_advantages(sample)))
+
+
 def set_advantages(sample: Sample, by_token: ArrayLike) -> None:
-    """Store the mean on the sample and on each turn, and the values too if they differ."""
+    """Store the mean on the sample and on each turn, and the values too if they differ.
+
+    A single value holds for all tokens.
+    """
     values = np.asarray(by_token, np.float64)
     counts = trained_by_turn(sample)
-    if (values != values[:1]).any():
+    if len(values) > 1 and (values != values[0]).any():
         sample.advantage = _mean(values)
         sample.columns[ADVANTAGE_COLUMN] = values.tolist()
         means = [_mean(part) for part in np.split(values, np.cumsum(counts, dtype=int))]

@@ -8,10 +8,10 @@ its plan, so `Packs` builds each one only when a back end reads it.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -25,28 +25,36 @@ from agentsdk_trainers.backends.packing.pack import Floats, Ints, Pack
 _ID = np.dtype(">u4")  # Big-endian, so that the bytes sort as the ids do.
 
 
-@dataclass(frozen=True, slots=True)
-class _Path:
+class _Path(NamedTuple):
     """A sample as the tree needs it. `ids` stops before the last trained token."""
 
     ids: bytes
+    is_source: bytes
+    """For each of `ids`, whether the next token is trained."""
     tiebreak: tuple[str, str, int]
     place: int
-    source_depths: NDArray[np.int32]
     last_target: int
     temperatures: list[float]
     """Of each turn that trains tokens, with their number in `turn_sizes`."""
     turn_sizes: list[int]
-    columns: dict[str, NDArray[Any]]
+    columns: dict[str, NDArray[Any] | float]
     routing: Routing | None
 
-    def __len__(self) -> int:
-        return len(self.ids) // _ID.itemsize
+    @property
+    def length(self) -> int:
+        return len(self.is_source)
+
+    @property
+    def trained(self) -> int:
+        return sum(self.turn_sizes)
+
+    def source_mask(self) -> NDArray[np.bool_]:
+        return np.frombuffer(self.is_source, np.bool_)
 
     def targets(self) -> Ints:
-        next_ids = np.empty(len(self), np.int64)
+        next_ids = np.empty(self.length, np.int64)
         next_ids[:-1], next_ids[-1] = np.frombuffer(self.ids, _ID)[1:], self.last_target
-        return next_ids[self.source_depths]
+        return next_ids[self.source_mask()]
 
 
 @dataclass
@@ -70,12 +78,18 @@ class PackPlan:
 
     def portable(self) -> "PackPlan":
         """A plan of the same pack that holds nothing else, for another process to build."""
+        # One array travels faster than one for each path, and one number faster than either.
+        arrays = {n for p in self.paths for n, x in p.columns.items() if not isinstance(x, float)}
         paths = [
-            replace(path, columns={}, routing=path.routing if self.routed else None)
+            path._replace(
+                columns={name: x for name, x in path.columns.items() if name not in arrays},
+                routing=path.routing if self.routed else None,
+            )
             for path in self.paths
         ]
         marks = self.marks.of(np.frombuffer(path.ids, _ID) for path in paths)
-        return PackPlan(paths, self.shared, marks, self.routed, _columns(self))
+        columns = {name: _column(self.paths, name) for name in sorted(arrays)} | self.columns
+        return PackPlan(paths, self.shared, marks, self.routed, columns)
 
     def note_conflicts(self, count: int) -> None:
         """Take `routing_conflicts` from the process that built the pack."""
@@ -86,32 +100,36 @@ class PackPlan:
         return self.build().routing_conflicts if self._conflicts is None else self._conflicts
 
     @property
+    def column_names(self) -> list[str]:
+        return [*self.paths[0].columns, *self.columns]
+
+    @property
     def samples(self) -> list[int]:
         return [path.place for path in self.paths]
 
     @property
     def offsets(self) -> list[int]:
-        return [0, *accumulate(len(path.source_depths) for path in self.paths)]
+        return [0, *accumulate(path.trained for path in self.paths)]
 
     @property
     def nodes(self) -> int:
-        return sum(map(len, self.paths)) - sum(self.shared)
+        return sum(path.length for path in self.paths) - sum(self.shared)
 
     @property
     def pairs(self) -> int:
         """Of a node and an ancestor, or of a node and itself."""
-        spans = zip(self.shared, map(len, self.paths), strict=True)
+        spans = zip(self.shared, (path.length for path in self.paths), strict=True)
         return sum((stop * (stop + 1) - start * (start + 1)) // 2 for start, stop in spans)
 
     @cached_property
     def sources(self) -> int:
         """How many nodes predict a trained token."""
-        is_source = np.zeros(max(map(len, self.paths)), bool)  # by depth, along the latest path
+        is_source = np.zeros(max(p.length for p in self.paths), bool)  # along the latest path
         count = 0
         for path, fork in zip(self.paths, self.shared, strict=True):
             count += int(np.count_nonzero(is_source[fork:]))
             is_source[fork:] = False
-            is_source[path.source_depths] = True
+            is_source[: path.length] |= path.source_mask()
         return count + int(np.count_nonzero(is_source))
 
 
@@ -144,8 +162,8 @@ def plan_packs(
 ) -> Packs:
     """Packs of at most `budget` nodes, whatever the order of `samples`.
 
-    A column has an array for each sample, with one value a trained token. A sample longer than
-    the budget gets a pack of its own, and one with no trained token is in no pack.
+    For each sample, a column has an array with one value a trained token, or one float for all. A
+    sample longer than the budget gets a pack of its own. One with no trained token is in no pack.
     """
     marks = ImageMarks(samples)
     paths = [
@@ -199,34 +217,35 @@ def bare_sample(prompt: list[int], reply: list[int]) -> Sample:
 
 def _path(sample: Sample, place: int, values: Mapping[str, ArrayLike], marks: ImageMarks) -> _Path:
     compact = sample.compact
-    ids = np.asarray(compact.token_ids)
-    trained = np.flatnonzero(np.asarray(compact.loss_mask, bool))
+    ids, mask = np.asarray(compact.token_ids), np.asarray(compact.loss_mask, bool)
+    trained = mask.nonzero()[0]
     sizes = trained_by_turn(sample)
     temperatures = [t.temperature for t, size in zip(sample.turns, sizes, strict=True) if size]
-    columns = {name: np.asarray(value) for name, value in values.items()}
+    columns = {name: x if isinstance(x, float) else np.asarray(x) for name, x in values.items()}
     name = f"Chat {sample.chat_id} of rollout {sample.rollout_id}"
     if trained[0] == 0:
         raise ValueError(f"{name} trains its first token, which nothing predicts.")
     if sum(sizes) != len(trained):
         raise ValueError(f"{name} trains {len(trained)} tokens but has {sum(sizes)} temperatures.")
     for key, column in columns.items():
-        if column.shape != trained.shape:
+        if not isinstance(column, float) and column.shape != trained.shape:
             raise ValueError(f"{name} trains {len(trained)} tokens but has {column.size} {key}.")
     if min(temperatures) <= 0:
         raise ValueError(f"{name} trains a greedy turn.")
     for span in sample.images:
         if trained.searchsorted(span.offset) != trained.searchsorted(span.end):
             raise ValueError(f"{name} trains a token of an image.")
+    last = int(trained[-1])
     return _Path(
-        ids=marks.marked(ids[: trained[-1]], sample.images).astype(_ID).tobytes(),
+        ids=marks.marked(ids[:last], sample.images).astype(_ID).tobytes(),
+        is_source=mask[1 : last + 1].tobytes(),
         tiebreak=(sample.rollout_id, sample.chat_id, sample.part),
         place=place,
-        source_depths=(trained - 1).astype(np.int32),
-        last_target=int(ids[trained[-1]]),
+        last_target=int(ids[last]),
         temperatures=temperatures,
         turn_sizes=[size for size in sizes if size],
         columns=columns,
-        routing=None if sample.routing is None else sample.routing[: trained[-1]],
+        routing=None if sample.routing is None else sample.routing[:last],
     )
 
 
@@ -234,7 +253,7 @@ def _shared_packs(paths: list[_Path], budget: int) -> Iterator[tuple[list[_Path]
     """The `paths` and `shared` of each plan."""
     paths = sorted(paths, key=lambda path: (path.ids, path.tiebreak))
     shared = np.array([0, *(_common_length(a, b) for a, b in pairwise(paths))])
-    nodes = np.cumsum([0, *(len(path) for path in paths)])
+    nodes = np.cumsum([0, *(path.length for path in paths)])
     nodes[1:] -= np.cumsum(shared)[: len(paths)]
     start = repeated = 0
     while start < len(paths):
@@ -266,18 +285,19 @@ def _cut(nodes: Ints, shared: Ints, start: int, budget: int) -> int:
 
 def _unshared_packs(paths: list[_Path], budget: int) -> Iterator[tuple[list[_Path], list[int]]]:
     """Samples of like length, so that a pack also fits the budget as a padded batch."""
-    paths = sorted(paths, key=lambda path: (-len(path), path.ids, path.tiebreak))
+    paths = sorted(paths, key=lambda path: (-path.length, path.ids, path.tiebreak))
     start = 0
     while start < len(paths):
-        batch = paths[start : start + max(1, budget // len(paths[start]))]
+        batch = paths[start : start + max(1, budget // paths[start].length)]
         yield batch, [0] * len(batch)
         start += len(batch)
 
 
 def _common_length(a: _Path, b: _Path) -> int:
-    length = min(len(a), len(b))
+    length = min(a.length, b.length)
     differs = np.frombuffer(a.ids, np.uint32, length) != np.frombuffer(b.ids, np.uint32, length)
-    return int(differs.argmax()) if differs.any() else length
+    first = int(differs.argmax())
+    return first if differs[first] else length
 
 
 def _tree(plan: PackPlan) -> Pack:
@@ -285,21 +305,22 @@ def _tree(plan: PackPlan) -> Pack:
     tokens, positions = np.empty(size, np.int64), np.empty(size, np.int64)
     parents = np.arange(size) - 1
     ends = np.full(size, size)
-    node_at = np.empty(max(map(len, paths)), np.int64)  # By depth, along the latest path.
+    node_at = np.empty(max(p.length for p in paths), np.int64)  # By depth, along the latest path.
     sources, routed = [], []
     start = depth = 0  # the nodes so far, and the length of the latest path
     for path, fork in zip(paths, plan.shared, strict=True):
         ends[node_at[fork:depth]] = start  # the branch that this path leaves is complete
-        depth = len(path)
+        depth = path.length
         stop = start + depth - fork
         if stop > start:
             tokens[start:stop] = np.frombuffer(path.ids, _ID)[fork:]
             positions[start:stop] = np.arange(fork, depth)
             parents[start] = node_at[fork - 1] if fork else -1
             node_at[fork:depth] = np.arange(start, stop)
-        sources.append(node_at[path.source_depths])
+        source_depths = path.source_mask().nonzero()[0]
+        sources.append(node_at[source_depths])
         if plan.routed and path.routing is not None:
-            routed.append((path.routing, node_at[: len(path.routing)].copy(), path.source_depths))
+            routed.append((path.routing, node_at[: len(path.routing)].copy(), source_depths))
         start = stop
     routing, conflicts = _one_routing(routed, size) if routed else (None, 0)
     temperatures = np.array([each for path in paths for each in path.temperatures], np.float32)
@@ -313,23 +334,22 @@ def _tree(plan: PackPlan) -> Pack:
         sources=np.concatenate(sources),
         targets=np.concatenate([path.targets() for path in paths]),
         temperatures=temperatures.repeat([size for path in paths for size in path.turn_sizes]),
-        columns=_columns(plan),
+        columns={name: _column(paths, name) for name in paths[0].columns} | plan.columns,
         routing=routing,
         routing_conflicts=conflicts,
     )
 
 
-def _columns(plan: PackPlan) -> dict[str, Floats]:
-    columns = {
-        name: np.concatenate([path.columns[name] for path in plan.paths], dtype=np.float32)
-        for name in plan.paths[0].columns
-    }
-    return columns | plan.columns
+def _column(paths: Sequence[_Path], name: str) -> Floats:
+    column = np.empty(sum(path.trained for path in paths), np.float32)
+    start = 0
+    for path in paths:
+        column[start : start + path.trained] = path.columns[name]
+        start += path.trained
+    return column
 
 
-def _one_routing(
-    paths: Sequence[tuple[Routing, Ints, NDArray[np.int32]]], size: int
-) -> tuple[Routing, int]:
+def _one_routing(paths: Sequence[tuple[Routing, Ints, Ints]], size: int) -> tuple[Routing, int]:
     """Each node's experts, and the count of conflicts, from each path's routing, nodes and sources.
 
     A shared node is run once, so it has one routing: that of the first path which predicts a

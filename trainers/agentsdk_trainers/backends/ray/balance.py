@@ -77,6 +77,7 @@ def _built(part: Pack | PackPlan) -> Pack:
 
 def _idle_pack(like: Pack | PackPlan) -> Pack:
     zero, empty = np.zeros(1, dtype=np.int64), np.zeros(0, dtype=np.float32)
+    names = like.column_names if isinstance(like, PackPlan) else list(like.columns)
     return Pack(
         tokens=zero,
         parents=zero - 1,
@@ -87,5 +88,5 @@ def _idle_pack(like: Pack | PackPlan) -> Pack:
         sources=zero[:0],
         targets=zero[:0],
         temperatures=empty,
-        columns=dict.fromkeys(_portable(like).columns, empty),
+        columns=dict.fromkeys(names, empty),
     )
