@@ -49,13 +49,16 @@ class _Block(bytes):
         return hash(self[::29])
 
 
-def ids_as_json(ids: Sequence[int]) -> bytes:
-    """A long chat sends the same ids at every turn, so the text of whole blocks is remembered."""
+def ids_as_json(ids: Sequence[int], before: bytes = b"", after: bytes = b"") -> bytes:
+    """A long chat sends the same ids at every turn, so the text of whole blocks is remembered.
+
+    `before` and `after` are joined to it here, which saves a copy.
+    """
     data = np.ascontiguousarray(ids, np.int32).view(np.uint8).data
     last = max(len(data) - 1, 0) // _BLOCK_BYTES * _BLOCK_BYTES
     starts = range(0, last, _BLOCK_BYTES)
     blocks = [_block_as_json(_Block(data[start : start + _BLOCK_BYTES])) for start in starts]
-    return b"".join([b"[", *blocks, _as_json(data[last:])[1:]])
+    return b"".join([before, b"[", *blocks, _as_json(data[last:])[1:], after])
 
 
 @functools.lru_cache(maxsize=2048)  # 4 million tokens, in about 45 MB
@@ -67,7 +70,7 @@ def _as_json(data: bytes | memoryview) -> bytes:
     return orjson.dumps(np.frombuffer(data, np.int32), option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-def usual_choice(body: bytes, prompt_json: bytes) -> Choice | None:
+def usual_choice(body: bytes, prompt_json: bytes | memoryview) -> Choice | None:
     """The one choice, if it has tokens, a valid logprob for each, and this prompt or none."""
     echo = body.find(_ECHO) + len(_ECHO)
     if echo >= len(_ECHO) and body.startswith(prompt_json, echo):

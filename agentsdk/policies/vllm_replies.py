@@ -53,7 +53,7 @@ def parse_completion(
     version: int,
     prompt: Sequence[int],
     routing: tuple[RouterSizes, int] | None,
-    prompt_json: bytes | None = None,
+    prompt_json: bytes | memoryview | None = None,
 ) -> Generation:
     """With `routing`, also read the experts of a model of those sizes, from that token on.
 

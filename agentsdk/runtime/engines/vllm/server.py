@@ -138,14 +138,15 @@ class Server:
         on_tokens: Callable[[Generation], Awaitable[None]] | None = None,
     ) -> Generation:
         """One try. It states every field, or vLLM takes the model's `generation_config.json`."""
-        prompt = ids_as_json(token_ids)
         request = {
             **_NEUTRAL_FIELDS,
             "model": model,
             "stream": on_tokens is not None,
             **_sampling_fields(sampling, seed, routing),
         }
-        data = b'{"prompt":%b,%b' % (prompt, orjson.dumps(request).removeprefix(b"{"))
+        before, after = b'{"prompt":', b"," + orjson.dumps(request).removeprefix(b"{")
+        data = ids_as_json(token_ids, before, after)
+        prompt = memoryview(data)[len(before) : -len(after)]
 
         async def on_line(line: bytes) -> None:
             piece = parse_piece(line, version, token_ids)
