@@ -137,7 +137,7 @@ def vllm_engine(config):
         from agentsdk.runtime.engines.vllm import VllmEngine
 
         return VllmEngine(config, deployment_here(config, "rollout").groups["default"])
-    except ModuleNotFoundError:  # as in 0.2.0
+    except ModuleNotFoundError:  # as in 0.1
         from agentsdk.engines.vllm import VllmEngine
 
         return VllmEngine(config, config.bases()[0])

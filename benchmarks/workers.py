@@ -180,7 +180,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--prompts", type=int, default=256)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--release", type=checkout, help="a checkout of 0.2.0, to compare with")
+    parser.add_argument("--release", type=checkout, help="a checkout of 0.1, to compare with")
     parser.add_argument("--release-prompts", type=int, help="fewer, to save time")
     parser.add_argument("--save", type=Path)
     options = parser.parse_args(arguments)

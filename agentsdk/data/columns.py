@@ -206,15 +206,19 @@ def _refuse_unseen_question(row: Row) -> None:
 def _refuse_media(row: Row, columns: Columns) -> None:
     """The model would have to answer without what a tag stands for."""
     for name, tag in MEDIA_COLUMNS.items():
-        if not row.get(name) or not any(tag in text_of(m["content"]) for m in row["raw_prompt"]):
+        if name not in row or not any(tag in text_of(m["content"]) for m in row["raw_prompt"]):
             continue
         problem = f"the prompt has {tag} and the row has the column {name!r}"
-        if tag != TAG:
+        if tag != TAG and row[name]:
             raise ValueError(f"{problem}, but only text and images reach the model")
-        if name in columns.images and not column_images(row, columns.images):
+        if tag != TAG or name not in columns.images or column_images(row, columns.images):
+            continue
+        if row[name]:
             raise ValueError(
                 f"{problem}, but {row[name]!r:.60} is not an image, a data URL or an image's file"
             )
+        if row[name] != [] and not any(images_in(row["raw_prompt"])):  # [] is meant to have none
+            raise ValueError(f"{problem}, but it is empty. Add the image, or remove the tag")
 
 
 def _refuse_unseen_images(row: Row, columns: Columns) -> None:

@@ -80,8 +80,8 @@ def note_images(record: Any, place: str, columns: Sequence[str], folder: Path | 
         is_list = isinstance(cell, list | tuple)
         if name in columns and _is_image(cell, folder):
             changed[name] = noted(cell)
-        elif name in columns and is_list and any(_is_image(item, folder) for item in cell):
-            changed[name] = [noted(item) for item in cell if item is not None]
+        elif name in columns and any(_is_image(item, folder) for item in _items(cell)):
+            changed[name] = [noted(item) for item in _items(cell) if item is not None]
         elif is_list and cell and isinstance(cell[0], dict) and any(map(_has_image_parts, cell)):
             changed[name] = [with_noted_parts(item) for item in cell]
     return {**record, **changed} if changed else record
@@ -146,7 +146,10 @@ def column_images(row: Mapping[str, Any], columns: Sequence[str]) -> list[Any]:
 
 
 def _items(cell: object) -> list[Any]:
-    return cell if isinstance(cell, list) else [cell]
+    """What a cell holds, also where it has a list for each turn."""
+    if not isinstance(cell, list | tuple):
+        return [cell]
+    return [item for part in cell for item in _items(part)]
 
 
 def other_image_columns(row: Mapping[str, Any], folder: Path) -> list[str]:

@@ -102,6 +102,8 @@ def _read_item(item: Any, for_training: bool, separator: str, to_image: ToImage)
     message: Json = {"role": _ROLE_ALIASES.get(role, role)}
 
     has_content = "content" in given or "refusal" in given
+    if message["role"] == "tool":
+        _refuse_list_of_values(given.get("content"))
     parts = _parts(given.pop("content", "")) + _parts(given.pop("refusal", []))
     message["content"] = _content(parts, separator, to_image)
     if message["role"] == "assistant" and not isinstance(message["content"], str):
@@ -204,6 +206,7 @@ def _content(parts: list[Json], separator: str, to_image: ToImage) -> Content:
 
 def _result(block: Mapping[str, Any], to_image: ToImage) -> Json:
     """The message for Anthropic's `tool_result` block."""
+    _refuse_list_of_values(block.get("content"))
     parts = _parts(block.get("content") or "")
     if not all("text" in part or "image" in part for part in parts):
         raise ValueError(f"a tool's result must be text or images, not {block['content']!r:.60}")
@@ -212,6 +215,14 @@ def _result(block: Mapping[str, Any], to_image: ToImage) -> Json:
         parts.insert(0, {"text": "Error: "})
     content = _content(parts, "", to_image)
     return {"role": "tool", "content": content, "tool_call_id": block.get("tool_use_id", "")}
+
+
+def _refuse_list_of_values(result: object) -> None:
+    """As the parts of one text, 12 and 7 would become 127."""
+    if isinstance(result, list) and len(result) > 1 and all(isinstance(x, str) for x in result):
+        raise ValueError(
+            f"a tool's result is the list {result!r:.60}. Write it as one text, such as JSON"
+        )
 
 
 def _text(content: Any, what: str) -> str:

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from agentsdk.common.log import logger
+from agentsdk.common.log import warn_once
 from agentsdk.errors import RunError
 from agentsdk.store.files import Damaged, read_versioned, sync, write_versioned, writing
 
@@ -135,7 +135,7 @@ class Checkpoints:
                 problems.append(str(error))
                 continue
             if problems:
-                logger.warning("%s Going back to step %d.", " ".join(problems), checkpoint.step)
+                warn_once(f"{' '.join(problems)} Going back to step {checkpoint.step}.")
             return checkpoint
         if problems:
             raise RunError(

@@ -32,7 +32,7 @@ class RmsNorm(torch.autograd.Function):
         lengths = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
         scales = lengths.square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(states, weight, scales)
-        return (states * scales).mul_(weight)
+        return torch.mul(states, scales).mul_(weight)
 
     @staticmethod
     @once_differentiable

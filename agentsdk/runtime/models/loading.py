@@ -99,6 +99,14 @@ def named_weights(model: nn.Module, policy: str | None) -> dict[str, nn.Paramete
     return adapter or base
 
 
+def _drop_stray_window(text: Any) -> None:
+    """A conversion may leave one where a family has none. It would apply only in decoding."""
+    is_built_in = type(text).__module__.startswith("transformers.")
+    has_window = getattr(text, "sliding_window", None)
+    if is_built_in and has_window and not hasattr(type(text)(), "sliding_window"):
+        text.sliding_window = None
+
+
 def _pretrained(model_group: ModelGroup, dtype: torch.dtype) -> nn.Module:
     policy, architecture = model_group.first, load_architecture(model_group.first)
     if model_group.trains_all_weights and getattr(architecture, "quantization_config", None):
@@ -110,9 +118,7 @@ def _pretrained(model_group: ModelGroup, dtype: torch.dtype) -> nn.Module:
     # transformers 5.5 would give Gemma 2 torch's fused attention, which ignores its cap on scores.
     if getattr(architecture.get_text_config(), "attn_logit_softcapping", None):
         architecture._attn_implementation = "eager"
-    # Llama has no window. One that a conversion left in its config would apply only in decoding.
-    if architecture.get_text_config().model_type == "llama":
-        architecture.get_text_config().sliding_window = None
+    _drop_stray_window(architecture.get_text_config())
     with reading(policy):
         model, found = auto_class(architecture).from_pretrained(
             policy.model,

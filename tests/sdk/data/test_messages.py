@@ -84,6 +84,7 @@ def test_a_result_that_is_flagged_as_an_error_says_so():
         ([ASK, REPLY | {"channel": "analysis"}], "'channel'"),
         ([ASK | {"functions": '[{"name": "f"}]'}, REPLY], "'functions'"),
         ([ASK, calling("a"), result([{"title": "Oslo", "text": "A city."}])], "'title' would be"),
+        ([ASK, calling("a"), result(["12", "7"])], "as one text"),
     ],
 )
 def test_what_cannot_be_learned_as_it_is_meant_is_refused(messages, cause):

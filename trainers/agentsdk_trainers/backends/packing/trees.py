@@ -37,7 +37,7 @@ class _Path(NamedTuple):
     temperatures: list[float]
     """Of each turn that trains tokens, with their number in `turn_sizes`."""
     turn_sizes: list[int]
-    columns: dict[str, NDArray[Any] | float]
+    columns: Mapping[str, NDArray[Any] | float]
     routing: Routing | None
 
     @property

@@ -48,9 +48,11 @@ async def test_fused_layers_sample_and_score_as_transformers_does(tiny_model, fa
     assert scores == pytest.approx(expected.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-async def test_a_window_in_a_llamas_config_is_ignored_as_in_training(tiny_model, deterministic):
-    folder, requests = tiny_model("llama", sliding_window=16), branching_requests()
+@pytest.mark.parametrize(
+    ("family", "deterministic"), [("llama", False), ("llama", True), ("granite", False)]
+)
+async def test_a_stray_window_is_ignored_as_in_training(tiny_model, family, deterministic):
+    folder, requests = tiny_model(family, sliding_window=16), branching_requests()
     async with engine_for(folder, engine={"deterministic": deterministic}) as engine:
         replies = await generate_all(engine, requests)
     assert_true_logprobs(plain_model(folder), requests, replies)
