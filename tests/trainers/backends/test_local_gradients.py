@@ -83,7 +83,7 @@ def test_a_model_that_cannot_run_a_tree_is_found_out_and_run_whole(tiny_model, f
 def test_a_window_that_only_the_mask_knows_is_an_obstacle_unless_it_spans_the_context(
     tiny_model, caplog
 ):
-    folder = tiny_model("gemma", sliding_window=10)
+    folder = tiny_model("phimoe", sliding_window=10, num_local_experts=4)
     assert local_backend(folder, context_length=10).shares_prefixes
     assert not local_backend(folder).shares_prefixes
     assert "sliding window" in caplog.text
