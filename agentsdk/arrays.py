@@ -81,10 +81,12 @@ def pickled_by_position(record_class: Record) -> Record:
             field.slot.__get__ if isinstance(field, _ListField) else attrgetter(own.name)
         )
 
-    def reduce(record: object) -> tuple[type, tuple[Any, ...]]:
-        return type(record), tuple([get(record) for get in getters])
+    def reduce(record: object, protocol: int) -> str | tuple[Any, ...]:
+        if type(record) is not record_class:  # a subclass may hold more, or take other arguments
+            return object.__reduce_ex__(record, protocol)
+        return record_class, tuple([get(record) for get in getters])
 
-    record_class.__reduce__ = reduce  # type: ignore[method-assign,assignment]
+    record_class.__reduce_ex__ = reduce  # type: ignore[method-assign,assignment]
     return record_class
 
 

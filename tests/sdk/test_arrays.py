@@ -82,6 +82,20 @@ def test_a_copy_keeps_the_arrays(duplicate):
     assert copied == from_lists()
 
 
+@dataclasses.dataclass
+class RatedSample(Sample):
+    rating: int = 0
+
+
+@pytest.mark.parametrize(
+    "duplicate", [copy.copy, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))]
+)
+def test_a_copy_of_a_subclass_keeps_its_own_fields(duplicate):
+    sample = RatedSample("rollout", "chat", "role", "default", **LISTS, turns=[], rating=5)
+
+    assert duplicate(sample) == sample
+
+
 def test_an_unknown_logprob_stays_unknown():
     assert math.isnan(float_array([math.nan])[0])
 
