@@ -11,6 +11,7 @@ import ctypes
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 _EXIT_SECONDS = 2.0
 
@@ -33,5 +34,6 @@ def _end_all() -> None:
     for thread in daemons:
         thread.interrupt()
     deadline = time.monotonic() + _EXIT_SECONDS
-    for thread in daemons:
-        thread.join(deadline - time.monotonic())
+    with suppress(KeyboardInterrupt):  # the user was told to press Ctrl-C again to quit at once
+        for thread in daemons:
+            thread.join(deadline - time.monotonic())

@@ -135,3 +135,33 @@ def test_a_thread_that_is_left_inside_torch_does_not_abort_the_exit(way):
     )
     assert done.returncode == 128 + signal.SIGTERM, done.stderr
     assert "Traceback" not in done.stderr
+
+
+IMPATIENT = """
+import atexit, os, signal, threading, time
+from agentsdk.common import threads
+
+def block():
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(300)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+exiting = threading.Event()
+atexit.register(exiting.set)
+
+def press_ctrl_c():
+    exiting.wait()
+    time.sleep(0.5)
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+threading.Thread(target=press_ctrl_c, daemon=True).start()
+threads.run_sync(threads.in_thread, block)
+"""
+
+
+def test_ctrl_c_ends_the_wait_for_a_blocked_thread_without_a_traceback():
+    done = subprocess.run(
+        [sys.executable, "-c", IMPATIENT], capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 128 + signal.SIGTERM, done.stderr
+    assert "Traceback" not in done.stderr
