@@ -49,7 +49,8 @@ class EngineConfig(Section):
     servers: int = Field(1, ge=1)
     """Number of vLLM servers (replicas) to start."""
     tensor_parallel: int = Field(1, ge=1)
-    """Tensor parallel size: the number of devices per vLLM server that the run starts."""
+    """Tensor parallel size: the number of devices per vLLM server that the run starts. It must
+    divide the model's attention heads."""
     share_devices: bool = True
     """If true, the servers that the run starts are colocated: they use the trainer's devices, and
     sleep while it trains. If false, they have their own devices (disaggregated)."""

@@ -24,7 +24,10 @@ def helpful_changes(
     """The mildest value of each key that helps. If none does alone, the first pair that does."""
 
     def mildest(changes: Sequence[Change]) -> Change | None:
-        return next((change for change in changes if helps(changed(config, change))), None)
+        return next((change for change in changes if works(changed(config, change))), None)
+
+    def works(other: Config) -> bool:
+        return all(engine.can_split_heads for engine in engines(other, inputs)) and helps(other)
 
     remedies = [list(remedy) for remedy in _remedies(config, inputs)]
     if found := list(filter(None, map(mildest, remedies))):

@@ -101,7 +101,17 @@ class EngineMemory:
 
     def cache_for(self, tokens: float) -> float:
         shape = self._shape
-        return tokens * 2 * shape.layers * shape.keys * self._width / self._devices
+        # With more devices than key-value heads, vLLM gives each a copy of one head.
+        keys = max(shape.keys / self._devices, min(shape.keys, shape.head_size))
+        return tokens * 2 * shape.layers * keys * self._width
+
+    @property
+    def attention_heads(self) -> int:
+        return self._shape.queries // self._shape.head_size
+
+    @property
+    def can_split_heads(self) -> bool:
+        return self.attention_heads % self._devices == 0
 
     @property
     def given_cache(self) -> float | None:

@@ -72,6 +72,12 @@ class MemoryPlan:
 
     def check(self) -> None:
         """Refuse what cannot fit, and warn where only shorter samples than allowed would."""
+        for engine in engines(self.given, self.inputs):
+            if not engine.can_split_heads:
+                raise ConfigError(
+                    f"engine.tensor_parallel must divide the {engine.attention_heads} attention "
+                    f"heads of {engine.model_group.model}. Use more engine.servers instead."
+                )
         if problem := self._problem():
             changes = helpful_changes(self.given, self.inputs, self._fits_with_room)
             raise ConfigError(

@@ -27,6 +27,7 @@ class Shape:
     """Attention heads × head size."""
     keys: int
     """Key-value heads × head size."""
+    head_size: int
     vocabulary: int
     norms_heads: bool
     can_recompute: bool
@@ -91,6 +92,7 @@ def _shape(model: "PreTrainedModel", config: "PreTrainedConfig") -> Shape:
         hidden=config.hidden_size,
         queries=heads.queries * heads.size,
         keys=heads.keys * heads.size,
+        head_size=heads.size,
         vocabulary=config.vocab_size,
         norms_heads=any(name.endswith(".q_norm") for name in modules),
         can_recompute=any(isinstance(m, GradientCheckpointingLayer) for m in modules.values()),

@@ -15,7 +15,7 @@ from agentsdk.cli.app import app
 from agentsdk.config import LoraConfig
 from agentsdk.runtime.deployment import Machine
 from agentsdk.runtime.memory import plan_memory
-from agentsdk.runtime.memory.estimate import BACKWARD, SAMPLING, peak
+from agentsdk.runtime.memory.estimate import BACKWARD, SAMPLING, engines, peak
 from agentsdk.runtime.memory.shape import read_shape
 from agentsdk.runtime.memory.trainer import RankMemory, Split
 from agentsdk.runtime.models.devices import GIB, Memory, find_device
@@ -248,6 +248,27 @@ def test_a_refusal_names_keys_that_make_it_fit(configure, model, card, settings,
     assert any(expected in line for line in advice), advice
     for line in advice:
         plan_for(load_config(plan.given, line.split()), card).check()
+
+
+@pytest.mark.parametrize(("devices", "heads_on_each"), [(1, 4), (2, 2), (4, 1), (8, 1)])
+def test_each_device_of_a_server_caches_whole_heads(configure, devices, heads_on_each):
+    config = configure("Qwen3-30B-A3B", VLLM, f"engine.tensor_parallel={devices}")
+    [engine] = engines(config, plan_for(config, 80, trains=False).inputs)
+    assert engine.cache_for(1000) == 1000 * 48 * 2 * heads_on_each * 128 * 2
+
+
+def test_a_server_is_refused_a_size_that_does_not_divide_the_heads(configure):
+    config = configure("Qwen2.5-1.5B", VLLM, "engine.tensor_parallel=8")
+    with pytest.raises(ConfigError, match="must divide the 12 attention heads"):
+        plan_for(config, 80, trains=False).check()
+
+
+def test_advice_names_no_server_size_that_vllm_refuses(configure):
+    heads = {"num_attention_heads": 14, "num_key_value_heads": 2}
+    plan = plan_for(configure("Qwen3-30B-A3B", VLLM, **heads), 24, trains=False)
+    with pytest.raises(ConfigError, match="The run needs at least") as refusal:
+        plan.check()
+    assert "engine.tensor_parallel=4" not in str(refusal.value)
 
 
 def test_a_quantised_model_is_not_refused_for_its_unquantised_size(configure):
