@@ -47,6 +47,9 @@ def load_config(
         table = _read_file(Path(source).absolute())
     else:
         table = with_absolute_paths(conform(source or {}), Path.cwd())
+    names = dict.fromkeys(override.partition("=")[0] for override in overrides)
+    if len(names) > 1 and (foreign := foreign_table_hint(names)):  # as in a pasted verl command
+        raise ConfigError(foreign)
     for override in overrides:
         key, value = parse_override(override)
         _assign(table, key, _checked(value, key))

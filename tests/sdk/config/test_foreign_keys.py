@@ -35,6 +35,16 @@ def test_a_foreign_key_gets_our_name(override, hint):
         load_config({"model": "m"}, [override])
 
 
+def test_a_pasted_command_gets_our_name_for_each_key():
+    pasted = ["data.train_files=a", "steps=2", "critic.optim.lr=1", "+trainer.save_freq=5"]
+    with pytest.raises(ConfigError) as error:
+        load_config({"model": "m"}, pasted)
+    assert str(error.value).splitlines()[1:] == [
+        "  data.train_files -> data.train",
+        "  +trainer.save_freq -> checkpoint.every",
+    ]
+
+
 @pytest.mark.parametrize(("name", "text"), [("a.yaml", YAML), ("a.YML", YAML), ("a.toml", TOML)])
 def test_a_file_gets_our_name_for_each_key(tmp_path, name, text):
     (tmp_path / name).write_text(text)
