@@ -39,6 +39,14 @@ def find_rewards(config: Config, data_source: object) -> list[RewardFunction]:
     return rewards
 
 
+def optional_components(config: Config) -> set[str]:
+    """Those of TRL's functions in a list, whose None means that the function does not apply."""
+    if not isinstance(config.reward, list):
+        return set()
+    rewards = find_rewards(config, data_source=None)
+    return {reward.name for reward in rewards if trl.is_reward_func(reward.function)}
+
+
 def check_options(config: Config, data_sources: Iterable[object]) -> None:
     """Refuse an option that none of the rewards would get."""
     if not config.reward_options:

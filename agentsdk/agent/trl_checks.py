@@ -1,15 +1,16 @@
 """Notices a reward function in TRL's form that cannot work with one completion at a time.
 
-A function that compares completions, such as a relative length penalty, gives each the same score
-when it sees it alone. So the first few ties within a prompt are scored again together. Only ties
-are, because a batched reward model also changes its scores a little with the batch.
+A function that compares completions, such as a relative length penalty, scores two of them
+otherwise together than alone. So a few of the first pairs within a prompt are scored again
+together. One tie that breaks is proof. Other pairs must move far, and several of them, because a
+batched reward model also changes its scores a little with the batch.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from agentsdk.common.log import warn_once
 from agentsdk.errors import RunError
@@ -20,15 +21,47 @@ ScoreAll = Callable[[Arguments], Awaitable[Any]]
 
 _SCORES_WATCHED = 128
 _TIES_TRIED = 8
+_GAPS_TRIED = 4
+_GAPS_AS_PROOF = 3
+_SCORES_FOR_A_RANGE = 16
+_FAR = 0.1  # of the range of the scores
 _REPEATS = 8  # so that a judge whose verdicts vary cannot pass for a function that compares
+
+
+class _Scored(NamedTuple):
+    text: str
+    score: object
+    arguments: Arguments
 
 
 @dataclass(slots=True)
 class _Watched:
     scores: list[object] = field(default_factory=list)
-    latest: dict[tuple[str, str], tuple[str, Arguments]] = field(default_factory=dict)
-    """By prompt and score, the last completion's text and arguments."""
+    by_prompt: dict[str, list[_Scored]] = field(default_factory=lambda: defaultdict(list))
     ties_tried: int = 0
+    gaps_tried: int = 0
+    gaps_moved: int = 0
+
+    async def shows_comparing(self, prompt: str, new: _Scored, score_all: ScoreAll) -> bool:
+        others = [other for other in self.by_prompt[prompt] if other.text != new.text]
+        self.by_prompt[prompt].append(new)
+        if ties := [other for other in others if other.score == new.score]:
+            if self.ties_tried == _TIES_TRIED:
+                return False
+            self.ties_tried += 1
+            return await _gap_moves(score_all, ties[-1], new, gap=0.0, slack=1e-6)
+
+        numbers = [score for score in self.scores if isinstance(score, float)]
+        if not others or len(numbers) < _SCORES_FOR_A_RANGE or self.gaps_tried == _GAPS_TRIED:
+            return False
+        other = others[-1]
+        if not (isinstance(other.score, float) and isinstance(new.score, float)):
+            return False
+        self.gaps_tried += 1
+        slack = _FAR * (max(numbers) - min(numbers))
+        if await _gap_moves(score_all, other, new, new.score - other.score, slack):
+            self.gaps_moved += 1
+        return self.gaps_moved >= _GAPS_AS_PROOF
 
 
 class FirstScores:
@@ -48,7 +81,7 @@ class FirstScores:
         """Raises `RunError` if the function turns out to compare completions."""
         watched = self._watched[name]
         if len(watched.scores) == _SCORES_WATCHED:
-            watched.latest.clear()
+            watched.by_prompt.clear()
             return
         watched.scores.append(score)
         if watched.scores.count(score) == _SCORES_WATCHED:
@@ -59,40 +92,36 @@ class FirstScores:
                 "list[str]."
             )
 
-        key = (prompt, repr(score))
-        earlier_text, earlier = watched.latest.get(key, (text, arguments))
-        watched.latest[key] = (text, arguments)
-        if earlier_text == text or watched.ties_tried == _TIES_TRIED:
-            return
-        watched.ties_tried += 1
-        if await _breaks_the_tie(score_all, earlier, arguments):
+        if await watched.shows_comparing(prompt, _Scored(text, score, arguments), score_all):
             raise RunError(
-                f"The reward {name} compares completions with each other: two that tie alone get "
-                "different scores together. Here each rollout is graded alone when it finishes, so "
-                "take it out of `reward`, and call it from the agent's `score_group`, which sees "
-                "the whole group."
+                f"The reward {name} compares completions with each other: it scores two of them "
+                "otherwise together than alone. Here each rollout is graded alone when it "
+                "finishes, so take it out of `reward`, and call it from the agent's `score_group`, "
+                "which sees the whole group."
             )
 
 
-async def _breaks_the_tie(score_all: ScoreAll, a: Arguments, b: Arguments) -> bool:
+async def _gap_moves(score_all: ScoreAll, a: _Scored, b: _Scored, gap: float, slack: float) -> bool:
+    """Whether `b` scores `gap` above `a` each time that they are alone, and never together."""
+
+    def holds(first: Any, last: Any) -> bool:
+        if first is None or last is None or math.isnan(first) or math.isnan(last):
+            return True
+        # Two percent is more than bfloat16's rounding.
+        return math.isclose(first + gap, last, rel_tol=0.02, abs_tol=slack)
+
     try:
         for _ in range(_REPEATS):
             # With one of them twice, a vote or a reward for variety tells them apart too.
-            first, _, last = await score_all(_joined([a, a, b]))
-            if _is_tie(first, last):
+            first, _, last = await score_all(_joined([a.arguments, a.arguments, b.arguments]))
+            if holds(first, last):
                 return False
-            [first], [last] = await score_all(a), await score_all(b)
-            if not _is_tie(first, last):
+            [first], [last] = await score_all(a.arguments), await score_all(b.arguments)
+            if not holds(first, last):
                 return False
     except Exception:  # no rollout needs these calls, and one that fails shows no comparison
         return False
     return True
-
-
-def _is_tie(a: Any, b: Any) -> bool:
-    if a is None or b is None or math.isnan(a) or math.isnan(b):
-        return True
-    return math.isclose(a, b, rel_tol=0.02, abs_tol=1e-6)  # more than bfloat16's rounding
 
 
 def _joined(calls: Sequence[Arguments]) -> Arguments:

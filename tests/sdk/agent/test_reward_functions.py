@@ -138,8 +138,8 @@ def test_a_result_that_is_no_list_of_one_fails_the_rollout(result, message):
         graded(reward="told", reward_options={"score": [result]})
 
 
-def group_of_lengths(reward, **config):
-    config |= {"reward": reward, "rollout": {"n": 5}}
+def group_of_lengths(reward, n=5, **config):
+    config |= {"reward": reward, "rollout": {"n": n}}
     row = {"prompt": "Go.", "answer": "x"}
     return run_group("single_turn_agent", row, lambda _, r: "x" * (1 + repeat_of(r)), **config)
 
@@ -161,6 +161,29 @@ def test_a_function_that_compares_completions_stops_the_run(function, options):
     register_reward(function.__name__)(function)
     with pytest.raises(RunError, match=f"{function.__name__} compares completions.*score_group"):
         group_of_lengths(["length", function.__name__], reward_options=options)
+
+
+def test_a_function_that_compares_completions_is_noticed_without_a_tie():
+    @register_reward("not_the_longest")
+    def not_the_longest(completions):
+        lengths = [len(c) for c in completions]
+        return [n / 100 - 0.1 * (n == max(lengths)) for n in lengths]
+
+    with pytest.raises(RunError, match="not_the_longest compares completions"):
+        group_of_lengths("not_the_longest", n=32)
+
+
+def test_a_model_whose_scores_move_a_little_with_the_batch_is_not_taken_for_one_that_compares():
+    rng = random.Random(0)
+    functions = {
+        "padded": lambda completions: [
+            (len(c) - 20) / 10 + 0.03 * (len(c) < max(map(len, completions))) for c in completions
+        ],
+        "varying": lambda completions: [rng.random() for _ in completions],
+    }
+    for name, function in functions.items():
+        register_reward(name)(function)
+    assert {r.status for r in group_of_lengths(list(functions), n=32)} == {"ok"}
 
 
 def test_a_function_that_scores_each_completion_alone_is_not_taken_for_one_that_compares():
@@ -205,6 +228,22 @@ def test_a_weight_may_name_a_function_that_applies_to_no_row_of_a_step():
     assert advantages({"length": 2, "other_task": 1}) == [-4, -2, 0, 2, 4]
     with pytest.raises(RunError, match="names 'other'"):
         advantages({"length": 2, "other": 1})
+
+
+def test_a_trl_function_that_does_not_apply_leaves_the_others_to_count():
+    def advantages(*rewards):
+        rollouts = group_of_lengths(list(rewards))
+        config = {"model": "m", "reward": list(rewards), "algorithm": {"name": "dr_grpo"}}
+        assign_advantages(rollouts, load_config(config | {"rollout": {"max_failure_rate": 1}}))
+        return [rollout.samples[0].advantage for rollout in rollouts]
+
+    register_reward("odd")(lambda completions: [5 if len(c) % 2 else None for c in completions])
+    assert advantages("length", "odd") == [0, -4, 2, -2, 4]  # the totals are 6, 2, 8, 4 and 10
+
+    # Where no function applies, or one of our own form has no score, the chat is not trained.
+    register_reward("own_odd")(lambda response: 5 if len(response) % 2 else None)
+    assert advantages("odd") == [0, None, 0, None, 0]
+    assert advantages("length", "own_odd") == [-2, None, 0, None, 2]
 
 
 def test_a_weight_for_a_function_that_returns_components_is_refused():

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from agentsdk.agent.reward_functions import optional_components
 from agentsdk.common.log import warn_once
 from agentsdk.config import Config
 from agentsdk.config.algorithm import OVERLONG_COMPONENT
@@ -47,6 +48,7 @@ def score_chats(rollouts: Sequence[Rollout], config: Config) -> Scoring:
     """Total each chat's rewards. Drop a chat that lacks a component that its role has."""
     weights = config.algorithm.reward_weights
     failure_reward = config.rollout.failure_reward
+    optional = optional_components(config)
     chats = []
     absent = 0
     incomplete = []
@@ -67,13 +69,15 @@ def score_chats(rollouts: Sequence[Rollout], config: Config) -> Scoring:
             rewards = dict.fromkeys(_SUMS, 0.0) | parts[0].rewards
             components = {name: rewards[name] for name in expected if name in rewards}
             total = total_reward(components, weights)
-            if total is not None and len(components) == len(expected):
+            is_graded = bool(components.keys() - {*_SUMS, OVERLONG_COMPONENT})
+            excused = optional if is_graded else ()
+            lacking = [name for name in expected if name not in components and name not in excused]
+            if total is not None and not lacking:
                 chats.append(ScoredChat(rollout, parts, components, total))
                 continue
             absent += 1
-            if components.keys() - {*_SUMS, OVERLONG_COMPONENT}:
-                lacking = next(name for name in expected if name not in components)
-                incomplete.append(f"role {parts[0].role!r} has the reward component {lacking!r}")
+            if is_graded:
+                incomplete.append(f"role {parts[0].role!r} has the reward component {lacking[0]!r}")
     return Scoring(chats, absent, incomplete)
 
 
