@@ -300,8 +300,7 @@ class Chat(Transcript):
         client: Client | None,
     ) -> Reply:
         seed = derive_seed(self._scope.rollout.seed, self.id, self._log.replies)
-        # The provider applies the stop strings itself.
-        follow = client.follower(policy.name, COMMON_SYNTAX, self._schemas, ()) if client else None
+        follow = client.follower(policy.name, COMMON_SYNTAX, self._schemas) if client else None
         arguments = (self._log.messages, self._schemas, sampling, seed, response_format, follow)
         service = Service("api", policy.name)
         calls = self._scope.rollout.calls

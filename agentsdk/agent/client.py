@@ -12,7 +12,7 @@ from agentsdk.common.log import logger
 from agentsdk.config import Sampling
 from agentsdk.content import text_of
 from agentsdk.policies.formats import THINK
-from agentsdk.policies.partial_replies import settled_text
+from agentsdk.policies.partial_replies import has_stopped, settled_text
 from agentsdk.policies.policy import Policy
 from agentsdk.policies.replies import Syntax
 from agentsdk.policies.streaming import StreamedReply
@@ -42,26 +42,34 @@ class Shared:
 
 
 class Client:
-    """Collects the replies that the agent marks as its output, within the client's `max_tokens`.
+    """Collects the replies that the agent marks as its output, within the client's limits.
 
-    `on_text` gets all their text so far, whenever there may be more. Without it, no engine streams.
+    `on_text` gets all their text so far, whenever there may be more. An engine streams only for
+    that, or to end at one of the client's `stops`. No engine is sent those, since it would also
+    find them in thinking and in tool calls.
     """
 
     def __init__(
-        self, shared: Shared, max_tokens: int | None, on_text: Callable[[str], None] | None
+        self,
+        shared: Shared,
+        max_tokens: int | None,
+        stops: Sequence[str],
+        on_text: Callable[[str], None] | None,
     ) -> None:
         self.shared = shared
         self.replies: list[Reply] = []
         """The marked replies that began within the limit."""
         self.last_marked: Reply | None = None
         self._tokens_left = max_tokens
+        self._stops = stops
         self._on_text = on_text
         self._shown = ""
         """Of the reply that is being written."""
 
     @property
     def is_full(self) -> bool:
-        return self._tokens_left is not None and self._tokens_left <= 0
+        out_of_tokens = self._tokens_left is not None and self._tokens_left <= 0
+        return out_of_tokens or has_stopped(self.text(), self._stops)
 
     @property
     def is_cut_off(self) -> bool:
@@ -86,32 +94,37 @@ class Client:
         self, policy: Policy, log: TokenLog, schemas: Schemas, sampling: Sampling, prefill: str
     ) -> Policy:
         """The policy for the log's next reply, whose text reaches the client as it is sampled."""
+        if not (self._on_text or self._stops) or not self._can_follow(policy.name):
+            return policy
         template = policy.template
         begun = log.open_thinking(policy, schemas) + prefill
-        follow = self.follower(policy.name, template.syntax, schemas, sampling.stop, begun)
-        if follow is None:
-            return policy
+
+        def follow(written: str) -> bool:
+            self._show(settled_text(begun + written, template.syntax, schemas, sampling.stop))
+            return has_stopped(self.text(self._shown), self._stops)
+
         first = not (prefill or log.in_turn)
         return replace(policy, engine=StreamedReply(policy.engine, template, first, follow))
 
     def follower(
-        self, policy: str, syntax: Syntax, schemas: Schemas, stops: Sequence[str], begun: str = ""
+        self, policy: str, syntax: Syntax, schemas: Schemas
     ) -> Callable[[str], None] | None:
-        """A function to call with all that a marked reply has written after `begun`.
+        """A function to call with all that an API has written of a marked reply.
 
-        None if the reply is not to be streamed.
+        None if the reply is not to be streamed. The provider applies the agent's stop strings.
         """
-        on_text = self._on_text
-        if on_text is None or self.is_full or policy in self.shared.unstreamed:
+        if self._on_text is None or not self._can_follow(policy):
             return None
+        return lambda written: self._show(settled_text(written, syntax, schemas, ()))
 
-        def follow(written: str) -> None:
-            text = settled_text(begun + written, syntax, schemas, stops)
-            if text.startswith(self._shown):  # a second try at an API starts from the beginning
-                self._shown = text
-                on_text(self.text(text))
+    def _can_follow(self, policy: str) -> bool:
+        return not self.is_full and policy not in self.shared.unstreamed
 
-        return follow
+    def _show(self, text: str) -> None:
+        if text.startswith(self._shown):  # a second try at an API starts from the beginning
+            self._shown = text
+            if self._on_text:
+                self._on_text(self.text(text))
 
     def add(self, policy: str, reply: Reply) -> None:
         """Take a marked reply that is whole."""

@@ -94,7 +94,7 @@ class TeamSpeaker:
         answer = Answer(secrets.token_hex(12), self.model, "")
         with self._slot():
             if stream is None:
-                client = Client(self._shared, question.max_tokens, None)
+                client = Client(self._shared, question.max_tokens, question.stop, None)
                 rollout = await self._run(question, client)
             else:
                 client, rollout = await self._run_streaming(question, answer, stream)
@@ -185,7 +185,7 @@ class TeamSpeaker:
                 if text != stream.sent and text.startswith(stream.sent):
                     await stream.send(replace(answer, text=text))
 
-        client = Client(self._shared, question.max_tokens, on_text)
+        client = Client(self._shared, question.max_tokens, question.stop, on_text)
         rollout, _ = await gather(run(), send())
         assert rollout
         return client, rollout

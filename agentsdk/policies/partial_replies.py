@@ -57,6 +57,11 @@ def before_any_stop(text: str, stops: Sequence[str]) -> str:
     return text[:end]
 
 
+def has_stopped(text: str, stops: Sequence[str]) -> bool:
+    """Whether the text holds a stop string, and none that begins earlier could still follow."""
+    return text.startswith(tuple(stops), len(before_any_stop(text, stops)))
+
+
 def _unfinished_match(patterns: Iterable[re.Pattern[str]], text: str) -> int:
     """The first place from which more text could complete or lengthen a match, or else the end."""
     matches = (_never_complete(pattern).search(text, partial=True) for pattern in patterns)

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+import anyio
+
 from agentsdk.common.log import logger
 from agentsdk.errors import EngineError
 from agentsdk.policies.generation import Generation, Generator, Request
@@ -18,11 +20,12 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 class StreamedReply(Generator):
     """Takes the place of a policy's engine for one reply, which may need several calls.
 
-    `on_text` gets all that is written so far. `first` is as in `Vocabulary.decode`.
+    `on_text` gets all that is written so far, and says whether the reply is to end there. `first`
+    is as in `Vocabulary.decode`.
     """
 
     def __init__(
-        self, engine: Generator, template: Template, first: bool, on_text: Callable[[str], None]
+        self, engine: Generator, template: Template, first: bool, on_text: Callable[[str], bool]
     ) -> None:
         self._engine = engine
         self._template = template
@@ -35,15 +38,20 @@ class StreamedReply(Generator):
     async def generate(self, request: Request) -> Generation:
         """A call that fails halfway counts as aborted, and so goes on from the same tokens."""
         sampled = Generation([], [], "abort", [])
+        sampling = anyio.CancelScope()
 
         def on_tokens(piece: Generation) -> None:
             sampled.token_ids.extend(piece.token_ids)
             sampled.logprobs.extend(piece.logprobs)
             sampled.versions.extend(piece.versions)
-            self._report([*self._earlier, *sampled.token_ids], request.sampling.stop)
+            if self._report([*self._earlier, *sampled.token_ids], request.sampling.stop):
+                sampling.cancel()
 
         try:
-            generation = await self._engine.generate(replace(request, on_tokens=on_tokens))
+            with sampling:
+                generation = await self._engine.generate(replace(request, on_tokens=on_tokens))
+            if sampling.cancelled_caught:
+                generation = replace(sampled, finish_reason="stop")
         except EngineError as error:
             if not (error.retryable and len(sampled.token_ids)):
                 raise
@@ -52,14 +60,13 @@ class StreamedReply(Generator):
         self._earlier.extend(generation.token_ids)
         return generation
 
-    def _report(self, ids: list[int], stops: tuple[str, ...]) -> None:
+    def _report(self, ids: list[int], stops: tuple[str, ...]) -> bool:
         if len(ids) < self._reported * (1 + _GROWTH):
-            return
+            return False
         # SentencePiece decodes a run of byte tokens as a whole, so one bad byte spoils them all.
         if _BYTE_TOKEN.fullmatch(self._template.tokenizer.convert_ids_to_tokens(ids[-1]) or ""):
-            return
+            return False
         self._reported = len(ids)
         text = self._template.decode(ids, first=self._first)
         # An engine may sample past a stop string that it was not sent. Those tokens are cut later.
-        if not any(stop in text for stop in stops):
-            self._on_text(text)
+        return not any(stop in text for stop in stops) and self._on_text(text)

@@ -77,6 +77,19 @@ async def test_each_piece_is_sent_as_soon_as_it_is_sure(script, stop, pieces):
         assert await both_ways(client, stop=stop) == (pieces, "stop")
 
 
+async def test_a_clients_stop_string_ends_the_sampling_but_not_inside_thinking():
+    engine, counts = Typist("<think>a,b</think>cd,ef" + "g" * 100), []
+
+    async def note(count):
+        counts.append(count)
+
+    engine.before_token = note
+    async with serving_script(engine) as client:
+        assert await both_ways(client, stop=",") == (["c", "d"], "stop")
+        usage = (await ask(client, "Hi", stop=",")).usage
+    assert max(counts) + 1 == usage.completion_tokens == len("<think>a,b</think>cd,")
+
+
 async def test_the_teams_own_stop_string_and_a_prefill():
     class Prefills(Agent):
         async def run(self, params, *, raw_prompt):
