@@ -1,8 +1,5 @@
 """Our names for the config keys of verl and of TRL's `GRPOConfig`, to be told in errors."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
-
 _ACTOR = {
     "optim.lr": "optim.lr",
     "optim.lr_warmup_steps": "optim.warmup_steps",
@@ -124,6 +121,7 @@ TRL = {
     "shuffle_dataset": "data.shuffle",
     "output_dir": "out",
     "reward_funcs": "reward",
+    "reward_weights": "algorithm.reward_weights, by name",
     "max_steps": "steps",
     "num_train_epochs": "steps, each of which takes rollout.prompts rows",
     "num_generations": "rollout.n",
@@ -132,7 +130,13 @@ TRL = {
     "per_device_train_batch_size": "trainer.pack_tokens, in tokens",
     "gradient_accumulation_steps": "rollout.prompts, since accumulation is automatic",
     "max_completion_length": "sampling.max_tokens",
+    "temperature": "sampling.temperature",
+    "top_p": "sampling.top_p",
+    "top_k": "sampling.top_k",
     "learning_rate": "optim.lr",
+    "warmup_steps": "optim.warmup_steps",
+    "weight_decay": "optim.weight_decay",
+    "max_grad_norm": "optim.max_grad_norm",
     "lr_scheduler_type": "optim.schedule",
     "beta": "algorithm.kl_coef",
     "epsilon": "algorithm.clip_low",
@@ -155,7 +159,7 @@ _ONLY_VERLS = ("actor_rollout_ref", "critic", "reward_model", "custom_reward_fun
 
 def foreign_key_hint(name: str) -> str | None:
     """A sentence for the error about an unknown key, if the key is verl's or TRL's."""
-    ours = _our_key(name)
+    ours = our_key(name)
     if ours:
         return f"That is {'TRL' if name in TRL else 'verl'}'s name. Here it is {ours}."
     if name.lstrip("+").partition(".")[0] in _ONLY_VERLS:
@@ -163,22 +167,8 @@ def foreign_key_hint(name: str) -> str | None:
     return None
 
 
-def foreign_table_hint(table: Mapping[str, Any]) -> str | None:
-    """Our name for each such key of a whole config, if it has any."""
-    lines = "".join(f"\n  {name} -> {_our_key(name)}" for name in _leaves(table) if _our_key(name))
-    return f"These keys of verl or TRL have other names here:{lines}" if lines else None
-
-
-def _our_key(name: str) -> str | None:
+def our_key(name: str) -> str | None:
     """Also for a key in a table that is listed whole. Hydra's `+` is ignored."""
     parts = name.lstrip("+").split(".")
     starts = (".".join(parts[:length]) for length in range(len(parts), 0, -1))
     return next((VERL[start] for start in starts if start in VERL), TRL.get(name))
-
-
-def _leaves(table: Mapping[str, Any]) -> Iterator[str]:
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            yield from (f"{key}.{inner}" for inner in _leaves(value))
-        else:
-            yield str(key)

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from agentsdk.common.limits import CONFIG
 from agentsdk.config.data import DATA_KEYS, EVAL_KEY
-from agentsdk.config.foreign_keys import foreign_key_hint, foreign_table_hint
+from agentsdk.config.foreign_keys import foreign_key_hint, our_key
 from agentsdk.config.rollout import EvalConfig, Sampling
 from agentsdk.config.run import Config
 from agentsdk.config.section import Auto
@@ -62,6 +62,33 @@ def conform(value: Any, key: Key = ()) -> Any:
         raise ConfigError(f"{'.'.join(key)} must be a number, not {str(value).lower()}.")
     is_one_item = isinstance(value, str | int | float) and typing.get_origin(kind) is tuple
     return [value] if is_one_item else value
+
+
+def foreign_table_hint(table: Mapping[str, Any]) -> str | None:
+    """Our name for each key of verl or TRL in a whole config, if it has any."""
+    names = list(_leaves(table))
+    lines = "".join(f"\n  {name} -> {our_key(name)}" for name in names if our_key(name))
+    if not lines:
+        return None
+    unknown = [name for name in names if not our_key(name) and not _is_ours(name)]
+    rest = f"\nNo name is known for: {', '.join(unknown)}" if unknown else ""
+    return f"These keys of verl or TRL have other names here:{lines}{rest}"
+
+
+def _leaves(table: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from (f"{key}.{inner}" for inner in _leaves(value))
+        else:
+            yield str(key)
+
+
+def _is_ours(name: str) -> bool:
+    try:
+        look_up(tuple(name.split(".")))
+    except ConfigError:
+        return False
+    return True
 
 
 def parse_override(override: str) -> tuple[Key, Any]:

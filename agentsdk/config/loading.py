@@ -13,8 +13,7 @@ from agentsdk.common.formats import FORMAT
 from agentsdk.common.latex import refuse_lost_latex
 from agentsdk.common.limits import CONFIG, LimitError
 from agentsdk.common.text import read_text
-from agentsdk.config.foreign_keys import foreign_table_hint
-from agentsdk.config.keys import Key, conform, parse_override
+from agentsdk.config.keys import Key, conform, foreign_table_hint, parse_override
 from agentsdk.config.paths import with_absolute_paths
 from agentsdk.config.policy import ModelKeys, PolicyConfig
 from agentsdk.config.run import Config

@@ -27,6 +27,7 @@ TOML = 'data.train_files = "a"\n[actor_rollout_ref.actor.optim]\nlr = 1e-6\n'
         ("data.train_batch_size=64", "is rollout.prompts."),
         ("reward.custom_reward_function.path=a.py", "is reward, as file.py:name."),
         ("critic.optim.lr=1e-5", "a key of verl for which no name is known"),
+        ("reward_weights=[1,2]", "is algorithm.reward_weights, by name."),
         ("num_generations=8", "TRL's name. Here it is rollout.n."),
     ],
 )
@@ -42,6 +43,7 @@ def test_a_pasted_command_gets_our_name_for_each_key():
     assert str(error.value).splitlines()[1:] == [
         "  data.train_files -> data.train",
         "  +trainer.save_freq -> checkpoint.every",
+        "No name is known for: critic.optim.lr",
     ]
 
 
@@ -54,6 +56,7 @@ def test_a_file_gets_our_name_for_each_key(tmp_path, name, text):
     assert str(error.value).splitlines()[1:] == [
         "  data.train_files -> data.train",
         "  actor_rollout_ref.actor.optim.lr -> optim.lr",
+        *(["No name is known for: defaults"] if text is YAML else []),
     ]
 
 
