@@ -95,10 +95,11 @@ def stored_tensors(policy: PolicyConfig) -> dict[str, "Tensor"]:
 def side_files(policy: PolicyConfig) -> list[Path]:
     """The configs, tokenizer and processor files and code that lie beside the weights."""
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     folder = Path(policy.model)
     if not folder.is_dir():
-        with reading(policy):
+        with reading(policy), disable_progress_bars():  # they would garble the run's own bar
             patterns = list(_SIDE_FILES)
             folder = Path(
                 snapshot_download(policy.model, allow_patterns=patterns, ignore_patterns="*/*")
