@@ -23,13 +23,16 @@ def read_table(
     `error`. After them come `role/NAME`, `component/NAME`, `log/NAME` and `note/NAME`, and
     `field/NAME` for each column of the data that holds text or a number.
 
+    `reward` is None for a rollout that failed or got none. The run's metrics count that as wrong,
+    while a mean in pandas would skip it.
+
     Args:
         run_folder: The run's `out`.
         evaluation: Read the rollouts of its evaluations during training instead.
 
     Example:
         table = pandas.DataFrame(read_table("runs/default"))
-        print(table.groupby("step")["reward"].mean())
+        print(table.fillna({"reward": 0}).groupby("step")["reward"].mean())
     """
     record = read_record(Path(run_folder))
 
