@@ -87,6 +87,9 @@ def compare(
         print(result.difference.mean, result.difference.interval)
     """
     side_a, side_b = _read_side(a, "A"), _read_side(b, "B")
+    if any(each.settings["resolved"]["reward"] for each in (*side_a, *side_b)):
+        side_a = [each.with_reward_named() for each in side_a]
+        side_b = [each.with_reward_named() for each in side_b]
     evaluations = [*side_a, *side_b]
     numbers = _line_up_rows(evaluations)
     name = metric.removeprefix(_PREFIX)
@@ -135,6 +138,12 @@ def _read_side(names: Name | Sequence[Name], side: str) -> list[Evaluation]:
                 f"Side {side} has {evaluation.run} more than once. The runs of a side count as "
                 "independent seeds, so name one step of each."
             )
+    others = [evaluation.label for evaluation in evaluations if not evaluation.is_of_training]
+    if 0 < len(others) < len(evaluations):  # `runs/x-*` also matches `runs/x-1-eval`
+        raise ConfigError(
+            f"Side {side} mixes training runs with the results of `eval` or `rollout`, which would "
+            f"count as seeds. Leave out {', '.join(others)}."
+        )
     return evaluations
 
 
@@ -190,6 +199,8 @@ def _unlike(first: Evaluation, other: Evaluation, metric: str) -> list[str]:
     if metric.startswith(("component/", "log/")) and metric != "component/reward":
         return []  # its name says what it measures, and `_notes` tells of any change
     changes = changed_settings(first.settings, other.settings)
+    if _shares_the_agents_file(first) and _shares_the_agents_file(other):
+        changes.pop("reward's file", None)  # it changes with any prompt, and `_notes` tells of it
     reasons = [line for key, line in changes.items() if is_reward_key(key)]
     if metric.startswith("pass@"):
         reasons += [line for key, line in changes.items() if key.startswith("eval.success")]
@@ -198,6 +209,11 @@ def _unlike(first: Evaluation, other: Evaluation, metric: str) -> list[str]:
     if any(key.startswith("agent") for key in changes) and all(parts) and parts[0] != parts[1]:
         reasons.append(f"the reward's components: were {parts[0]}, now {parts[1]}")
     return reasons
+
+
+def _shares_the_agents_file(evaluation: Evaluation) -> bool:
+    fingerprints = evaluation.settings["fingerprints"]
+    return bool(fingerprints.get("reward's file") == fingerprints.get("agent's file"))
 
 
 def _components(evaluation: Evaluation) -> list[str]:
@@ -240,17 +256,25 @@ def _flipped(
 
 
 def _notes(side_a: Sequence[Evaluation], side_b: Sequence[Evaluation]) -> Iterator[str]:
+    yield from (each.note for each in (*side_a, *side_b) if each.note)
     for change in scoring_changes(side_a[0].settings, side_b[0].settings):
         yield f"From A to B, the evaluation's settings changed. {change}"
     for name, (first, *others) in (("A", side_a), ("B", side_b)):
         for other in others:
-            changes = changed_settings(first.settings, other.settings)
-            if first.is_of_training and not changes:
-                yield f"{first.label} and {other.label} have the same seed, but count as two."
-            # Where `eval` made the folders, the weights are what is meant to differ.
-            keys = [key for key in changes if not key.endswith("seed")]
-            if first.is_of_training and keys:
-                yield f"The runs of {name} differ in more than their seed: {', '.join(keys)}."
+            yield from _notes_within(name, first, other)
         steps = {each.label.rpartition("@")[2] for each in (first, *others) if each.is_of_training}
         if len(steps) > 1:
             yield f"The runs of {name} are at different steps."
+
+
+def _notes_within(side: str, first: Evaluation, other: Evaluation) -> Iterator[str]:
+    if not first.is_of_training:  # the weights or `eval.seed` are what is meant to differ
+        for change in scoring_changes(first.settings, other.settings):
+            if not change.startswith("eval.seed"):
+                yield f"Within {side}, the evaluation's settings changed. {change}"
+        return
+    changes = changed_settings(first.settings, other.settings)
+    if not changes:
+        yield f"{first.label} and {other.label} have the same seed, but count as two."
+    if keys := [key for key in changes if not key.endswith("seed")]:
+        yield f"The runs of {side} differ in more than their seed: {', '.join(keys)}."

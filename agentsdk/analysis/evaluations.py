@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,17 @@ class Evaluation:
     rows: dict[int, Row]
     scores: dict[str, dict[int, float]]
     """By metric, without `eval/`, and then by row."""
+    rewards_called: set[str]
+    note: str | None
+    """Why it may not be the evaluation that was meant."""
+
+    def with_reward_named(self) -> "Evaluation":
+        """Where `reward` was not set and one function graded every row, as if it had been."""
+        resolved = self.settings["resolved"]
+        if resolved["reward"] or len(self.rewards_called) != 1:
+            return self
+        [name] = self.rewards_called
+        return replace(self, settings=self.settings | {"resolved": resolved | {"reward": name}})
 
     def numbers_by_content(self) -> dict[tuple[str | None, int], int]:
         """The number of each row. Rows of equal content are told apart by their order."""
@@ -70,18 +81,27 @@ def read_evaluations(names: Name | Sequence[Name]) -> list[Evaluation]:
 
 def _split(name: str) -> tuple[str, int | str | None]:
     kept = parse_kept_step(name)
-    return (str(kept.run), kept.step) if kept else (name, None)
+    if kept:
+        return str(kept.run), kept.step
+    run, _, step = name.rpartition("@")
+    if run and step.isalpha() and not Path(name).is_dir():
+        raise ConfigError(f"{name}: after @ comes a step's number or best.")
+    return name, None
 
 
 def _read(run: Path, step: int | str | None) -> Evaluation:
     record = read_record(run)
     is_of_training = record["kind"] == "train"
     files = step_files(rollout_folder(run, record["kind"], evaluation=True))
+    note = None
     if is_of_training:
         line = _line_of_step(run, record, step, files)
         label = f"{run}@{line['step']}"
         settings = evaluation_settings(record, line["step"])
         paths = [files[line["step"]]]
+        steps = record["resolved"]["steps"]
+        if step is None and line["step"] < steps:
+            note = f"{run} has no evaluation after step {line['step']} of its {steps}."
     else:
         if step is not None:
             raise ConfigError(f"{run} is no training run, so it has no steps. Leave out @{step}.")
@@ -97,7 +117,9 @@ def _read(run: Path, step: int | str | None) -> Evaluation:
             "started it runs the missing rollouts."
         )
     scores = _scores(rollouts, settings["resolved"], line)
-    return Evaluation(label, run, is_of_training, settings, rows, scores)
+    services = {service.partition("/") for rollout in rollouts for service in rollout.calls}
+    called = {name for kind, _, name in services if kind == "reward"}
+    return Evaluation(label, run, is_of_training, settings, rows, scores, called, note)
 
 
 def _line_of_step(
@@ -113,6 +135,12 @@ def _line_of_step(
         step = find_best(record, lines, choice, evaluated).step
     elif step is None:
         step = max(evaluated, default=None)
+        if step == 0:
+            raise ConfigError(
+                f"{run} has only been evaluated before training, which is {run}@0. Let it finish, "
+                f"or evaluate its checkpoint with `agentsdk eval {run}`, and compare the folder "
+                "that it names."
+            )
     if isinstance(step, int) and step in evaluated:
         return evaluated[step]
     if not evaluated:

@@ -289,7 +289,7 @@ def _meaning(key: str, value: Any) -> Any:
         return value is not None
     if _matches(key, ("agent", "reward", "algorithm.name", "algorithm.loss")) and value:
         # A file.py:Name may move.
-        return Path(value).name if isinstance(value, str) else [Path(v).name for v in value]
+        return Path(value).name if isinstance(value, str) else sorted(Path(v).name for v in value)
     return None if _matches(key, _FREE) else value
 
 

@@ -19,9 +19,10 @@ ROWS = [{"prompt": f"Row {n}?", "answer": "yes"} for n in range(10)]
 def evaluated(tiny_model, tmp_path, scripted):
     """`evaluated(name, right)` is an `eval` in which the rows `right` are answered rightly."""
 
-    def evaluated(name, right, rows=ROWS, agent=None, **keys):
+    def evaluated(name, right, rows=ROWS, agent=None, agent_name=None, **keys):
         scripted(lambda text, _: "yes" if int(re.search(r"Row (\d+)", text)[1]) in right else "no")
         config = {"model": tiny_model(), "out": tmp_path / name, "reward": "math"}
+        config |= {"agent": agent_name} if agent_name else {}
         return evaluate(config | {"data": {"train": rows}} | keys, agent=agent).out
 
     return evaluated
@@ -90,6 +91,37 @@ def test_another_reward_is_refused_but_for_a_named_component(evaluated, tmp_path
         compare(a, evaluated("d", {0}, reward=f"{file}:score"))
 
 
+def test_the_same_reward_may_be_written_in_another_way(evaluated):
+    assert compare(evaluated("a", {0}, reward=None), evaluated("b", {0, 1})).notes == []
+    both = ["math", "agentsdk_agents:exact_match_reward"]
+    result = compare(evaluated("c", {0}, reward=both), evaluated("d", {0, 1}, reward=both[::-1]))
+    assert (result.difference.wins, result.notes) == (1, [])
+
+
+def test_an_agent_may_be_edited_in_the_file_that_holds_the_reward(evaluated, tmp_path):
+    file = tmp_path / "mine.py"
+    file.write_text(
+        "from agentsdk_agents import SingleTurnAgent\n"
+        "class Mine(SingleTurnAgent): pass\n"
+        "def score(response): return response == 'yes'\n"
+    )
+    keys = {"reward": f"{file}:score", "agent_name": f"{file}:Mine"}
+    a = evaluated("a", {0}, **keys)
+    file.write_text(file.read_text() + "# another prompt\n")
+    result = compare(a, evaluated("b", {0, 1}, **keys))
+    assert result.difference.wins == 1
+    assert any("reward's file: the content differs" in note for note in result.notes)
+
+
+def test_a_misspelt_weight_fails_an_evaluation(evaluated, tmp_path):
+    with pytest.raises(ConfigError, match=r"names 'maths'.*Did you mean 'math'"):
+        evaluated("a", {0}, reward=["math"], algorithm={"reward_weights": {"maths": 2}})
+    assert read_metrics(tmp_path / "a") == []
+    # A component may be given in training alone.
+    b = evaluated("b", {0}, reward=["math"], algorithm={"reward_weights": {"math": 2, "judge": 1}})
+    assert read_metrics(b)[0]["eval/reward"] == 0.2
+
+
 def test_an_agent_that_adds_a_component_is_refused(evaluated):
     class Generous(Agent):
         async def run(self, params, *, raw_prompt):
@@ -128,6 +160,10 @@ def test_seeds_are_named_by_lists_globs_commas_or_vs(evaluated, tmp_path, run):
     assert "more than once" in run("compare", "a-0,a-*", "b-*")[0]
     assert "not a run folder" in run("compare", "a-0", "c-*")[0]
     assert "has no steps" in run("compare", "a-0@3", "b-0")[0]
+    assert "a step's number or best" in run("compare", "a-0@latest", "b-0")[0]
+    evaluated("odd", range(2), eval={"n": 2, "seed": 1})
+    [note] = compare(["a-0", "odd"], "b-*").notes
+    assert note == "Within A, the evaluation's settings changed. eval.n: was 1, now 2"
     assert "Did you mean 'eval/reward'" in run("compare", "a-0", "b-0", "--metric", "rewad")[0]
 
 
@@ -172,6 +208,28 @@ def test_steps_are_compared_with_the_scores_that_the_run_reported(seeds):
     assert compare(f"{run}@2", run).difference.losses == 4
     with pytest.raises(ConfigError, match="at the steps 0, 2, 3, and not at 1"):
         compare(f"{run}@1", run)
+
+
+@pytest.mark.slow
+def test_an_unfinished_run_does_not_pass_for_a_trained_one(seeds, tmp_path):
+    run = shutil.copytree(seeds / "s1", tmp_path / "run")
+    evaluations = sorted((run / "evaluations").glob("*.parquet"))
+    evaluations.pop().unlink()
+    assert compare(run, seeds / "s2").notes == [f"{run} has no evaluation after step 2 of its 3."]
+    assert compare(f"{run}@2", seeds / "s2").notes == []
+
+    evaluations.pop().unlink()
+    with pytest.raises(ConfigError, match="only been evaluated before training"):
+        compare(run, seeds / "s2")
+    assert compare(f"{run}@0", seeds / "s2").a == [f"{run}@0"]
+
+
+@pytest.mark.slow
+def test_a_glob_cannot_take_an_eval_folder_for_a_seed(seeds, tmp_path, evaluated):
+    shutil.copytree(seeds / "s1", tmp_path / "s1")
+    evaluated("s1-eval", {0})
+    with pytest.raises(ConfigError, match=r"Side B mixes training runs with .*s1-eval"):
+        compare(seeds / "s2", tmp_path / "s*")
 
 
 @pytest.mark.slow
