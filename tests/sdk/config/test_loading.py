@@ -72,7 +72,7 @@ def test_an_override_takes_the_type_of_its_field(key, text, expected):
         ("rollout.promts=2", "There is no key 'rollout.promts'. Did you mean 'rollout.prompts'"),
         ("rolout.n=2", "Did you mean 'rollout.n'"),
         ("lr=1", "Did you mean 'optim.lr'"),
-        ("temperature=1", "Did you mean 'sampling.temperature'"),
+        ("max_tokens=1", "Did you mean 'sampling.max_tokens'"),
         ("eval.sampling.temprature=1", "Did you mean 'eval.sampling.temperature'"),
         ("policies.a.lora.rnk=1", "Did you mean 'policies.a.lora.rank'"),
         ("steps.x=1", "There is no key 'steps.x'"),

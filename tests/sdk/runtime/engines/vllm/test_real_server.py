@@ -136,6 +136,12 @@ async def test_a_served_reply_is_streamed_with_the_text_of_the_whole_one(server)
             assert ("".join(pieces), reason) == (whole.message.content, whole.finish_reason)
             assert len(pieces) > 1
 
+        whole = await ask(client, "Tell a story.", max_tokens=40)
+        first, _, _ = whole.choices[0].message.content.partition(" ")
+        stopped = await ask(client, "Tell a story.", stop=" ")
+        assert stopped.choices[0].message.content == first
+        assert stopped.usage.completion_tokens < 10 < whole.usage.completion_tokens
+
 
 @pytest.mark.anyio
 async def test_requests_without_a_seed_follow_the_servers(server, tmp_path):
