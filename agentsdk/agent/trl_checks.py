@@ -2,8 +2,9 @@
 
 A function that compares completions, such as a relative length penalty, scores two of them
 otherwise together than alone. So a few of the first pairs within a prompt are scored again
-together. One tie that breaks is proof. Other pairs must move far, and several of them, because a
-batched reward model also changes its scores a little with the batch.
+together. If a common score, such as 1 for a right answer, then splits, that is proof. Other pairs
+must move far, and several of them, because a batched reward model also changes its scores a little
+with the batch, and may tie by rounding.
 """
 
 import math
@@ -21,6 +22,7 @@ ScoreAll = Callable[[Arguments], Awaitable[Any]]
 
 _SCORES_WATCHED = 128
 _TIES_TRIED = 8
+_COMMON_TEXTS, _COMMON_SHARE = 3, 0.25
 _GAPS_TRIED = 4
 _GAPS_AS_PROOF = 3
 _SCORES_FOR_A_RANGE = 16
@@ -45,7 +47,8 @@ class _Watched:
     async def shows_comparing(self, prompt: str, new: _Scored, score_all: ScoreAll) -> bool:
         others = [other for other in self.by_prompt[prompt] if other.text != new.text]
         self.by_prompt[prompt].append(new)
-        if ties := [other for other in others if other.score == new.score]:
+        ties = [other for other in others if other.score == new.score]
+        if ties and self._is_common(new.score):
             if self.ties_tried == _TIES_TRIED:
                 return False
             self.ties_tried += 1
@@ -62,6 +65,12 @@ class _Watched:
         if await _gap_moves(score_all, other, new, new.score - other.score, slack):
             self.gaps_moved += 1
         return self.gaps_moved >= _GAPS_AS_PROOF
+
+    def _is_common(self, score: object) -> bool:
+        seen = [each for of_prompt in self.by_prompt.values() for each in of_prompt]
+        texts = {each.text for each in seen}
+        with_score = {each.text for each in seen if each.score == score}
+        return len(with_score) >= max(_COMMON_TEXTS, _COMMON_SHARE * len(texts))
 
 
 class FirstScores:
@@ -97,7 +106,8 @@ class FirstScores:
                 f"The reward {name} compares completions with each other: it scores two of them "
                 "otherwise together than alone. Here each rollout is graded alone when it "
                 "finishes, so take it out of `reward`, and call it from the agent's `score_group`, "
-                "which sees the whole group."
+                "which sees the whole group. To grade each alone all the same, call it from a "
+                "reward that takes `response` first."
             )
 
 

@@ -179,6 +179,9 @@ def test_a_model_whose_scores_move_a_little_with_the_batch_is_not_taken_for_one_
         "padded": lambda completions: [
             (len(c) - 20) / 10 + 0.03 * (len(c) < max(map(len, completions))) for c in completions
         ],
+        "tied_by_rounding": lambda completions: [
+            len(c) // 2 / 10 + 0.03 * (len(c) < max(map(len, completions))) for c in completions
+        ],
         "varying": lambda completions: [rng.random() for _ in completions],
     }
     for name, function in functions.items():
