@@ -166,8 +166,9 @@ class Chat(Transcript):
             response_format: Asks for JSON, in OpenAI's form. An `api` policy is sent it. Any other
                 is told the schema, and its reply is opened for it, but it may still write anything.
             output: Marks the reply as the team's answer, as `Agent.set_output` would afterwards.
-                `agentsdk serve` then streams it, and holds it to the client's `max_tokens`. If
-                several replies are marked, a client gets them all, and the last is the output.
+                `agentsdk serve` then streams it, and ends it at the client's `max_tokens` or stop
+                string. If several replies are marked, a client gets them all, and the last is the
+                output.
             **overrides: Sampling parameters for this reply alone.
 
         Example:

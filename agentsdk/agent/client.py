@@ -30,6 +30,8 @@ class Shared:
     def __init__(self) -> None:
         self.unstreamed: set[str] = set()
         """The policies whose thinking has no opening tag, and so looks like an answer at first."""
+        self.heard_out: set[str] = set()
+        """The policies that have written a whole reply. Any other's text may yet be thinking."""
         self._one_at_a_time = anyio.CapacityLimiter(1)
 
     async def tokenize(
@@ -101,7 +103,8 @@ class Client:
 
         def follow(written: str) -> bool:
             self._show(settled_text(begun + written, template.syntax, schemas, sampling.stop))
-            return has_stopped(self.text(self._shown), self._stops)
+            is_answer = policy.name in self.shared.heard_out
+            return is_answer and has_stopped(self.text(self._shown), self._stops)
 
         first = not (prefill or log.in_turn)
         return replace(policy, engine=StreamedReply(policy.engine, template, first, follow))
@@ -137,6 +140,8 @@ class Client:
                 f"The policy {policy!r} ended thinking that no {THINK[0]} had opened, so that "
                 "thinking was streamed as its answer. From now on its replies are sent whole."
             )
+        if reply.finish_reason == "stop":
+            self.shared.heard_out.add(policy)
         self._shown = ""
         self.replies.append(reply)
         if self._tokens_left is not None and reply.tokens is not None:

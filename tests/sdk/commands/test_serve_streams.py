@@ -83,8 +83,9 @@ async def test_a_clients_stop_string_ends_the_sampling_but_not_inside_thinking()
     async def note(count):
         counts.append(count)
 
-    engine.before_token = note
     async with serving_script(engine) as client:
+        await ask(client, "Hi")  # shows that the policy opens its thinking
+        engine.before_token = note
         assert await both_ways(client, stop=",") == (["c", "d"], "stop")
         usage = (await ask(client, "Hi", stop=",")).usage
     assert max(counts) + 1 == usage.completion_tokens == len("<think>a,b</think>cd,")
@@ -213,6 +214,12 @@ async def test_a_policy_whose_thinking_has_no_opening_tag_spoils_only_one_stream
         with pytest.raises(openai.APIError, match="output changed"):
             await chat_pieces(client)
         assert await both_ways(client) == (["ab"], "stop")
+
+
+async def test_a_stop_string_does_not_end_thinking_that_has_no_opening_tag():
+    async with serving_script("Hm, so.</think>ab,c") as client:
+        for _ in range(2):
+            assert (await ask(client, "Hi", stop=",")).choices[0].message.content == "ab"
 
 
 async def test_a_cut_inside_sentencepieces_bytes_takes_nothing_back():

@@ -136,6 +136,7 @@ async def test_a_served_reply_is_streamed_with_the_text_of_the_whole_one(server)
             assert ("".join(pieces), reason) == (whole.message.content, whole.finish_reason)
             assert len(pieces) > 1
 
+        await ask(client, "What is 2+2?")  # a whole reply, with no thinking
         whole = await ask(client, "Tell a story.", max_tokens=40)
         first, _, _ = whole.choices[0].message.content.partition(" ")
         stopped = await ask(client, "Tell a story.", stop=" ")
