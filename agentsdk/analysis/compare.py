@@ -86,7 +86,12 @@ def compare(
         result = compare("runs/grpo-*", "runs/gdpo-*")
         print(result.difference.mean, result.difference.interval)
     """
-    side_a, side_b = _read_side(a, "A"), _read_side(b, "B")
+    return compare_evaluations(_read_side(a, "A"), _read_side(b, "B"), metric)
+
+
+def compare_evaluations(
+    side_a: Sequence[Evaluation], side_b: Sequence[Evaluation], metric: str = "eval/reward"
+) -> Comparison:
     if any(each.settings["resolved"]["reward"] for each in (*side_a, *side_b)):
         side_a = [each.with_reward_named() for each in side_a]
         side_b = [each.with_reward_named() for each in side_b]
@@ -256,7 +261,7 @@ def _flipped(
 
 
 def _notes(side_a: Sequence[Evaluation], side_b: Sequence[Evaluation]) -> Iterator[str]:
-    yield from (each.note for each in (*side_a, *side_b) if each.note)
+    yield from (note for each in (*side_a, *side_b) for note in each.notes)
     for change in scoring_changes(side_a[0].settings, side_b[0].settings):
         yield f"From A to B, the evaluation's settings changed. {change}"
     for name, (first, *others) in (("A", side_a), ("B", side_b)):

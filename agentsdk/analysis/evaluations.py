@@ -44,8 +44,8 @@ class Evaluation:
     scores: dict[str, dict[int, float]]
     """By metric, without `eval/`, and then by row."""
     rewards_called: set[str]
-    note: str | None
-    """Why it may not be the evaluation that was meant."""
+    notes: list[str]
+    """Why its scores may not show what the trained weights can do."""
 
     def with_reward_named(self) -> "Evaluation":
         """Where `reward` was not set and one function graded every row, as if it had been."""
@@ -75,7 +75,7 @@ def read_evaluations(names: Name | Sequence[Name]) -> list[Evaluation]:
             pattern, step = _split(name)
             matches = [] if Path(pattern).is_dir() else glob.glob(pattern)  # noqa: PTH207
             runs = sorted(Path(match) for match in matches if Path(match).is_dir())
-            evaluations += [_read(run, step) for run in runs or [Path(pattern)]]
+            evaluations += [read_evaluation(run, step) for run in runs or [Path(pattern)]]
     return evaluations
 
 
@@ -89,19 +89,19 @@ def _split(name: str) -> tuple[str, int | str | None]:
     return name, None
 
 
-def _read(run: Path, step: int | str | None) -> Evaluation:
+def read_evaluation(run: Path, step: int | str | None) -> Evaluation:
     record = read_record(run)
     is_of_training = record["kind"] == "train"
     files = step_files(rollout_folder(run, record["kind"], evaluation=True))
-    note = None
+    notes = []
     if is_of_training:
         line = _line_of_step(run, record, step, files)
         label = f"{run}@{line['step']}"
         settings = evaluation_settings(record, line["step"])
         paths = [files[line["step"]]]
         steps = record["resolved"]["steps"]
-        if step is None and line["step"] < steps:
-            note = f"{run} has no evaluation after step {line['step']} of its {steps}."
+        if line["step"] == max(files) < steps:
+            notes.append(f"{run} has no evaluation after step {line['step']} of its {steps}.")
     else:
         if step is not None:
             raise ConfigError(f"{run} is no training run, so it has no steps. Leave out @{step}.")
@@ -116,10 +116,15 @@ def _read(run: Path, step: int | str | None) -> Evaluation:
             f"The evaluation of {label} is incomplete, because a service failed. The command that "
             "started it runs the missing rollouts."
         )
+    if failed := sum(rollout.status in ("failed", "timeout") for rollout in rollouts):
+        notes.append(
+            f"{failed} of the {len(rollouts)} rollouts of {label} crashed or timed out, and count "
+            "as wrong."
+        )
     scores = _scores(rollouts, settings["resolved"], line)
     services = {service.partition("/") for rollout in rollouts for service in rollout.calls}
     called = {name for kind, _, name in services if kind == "reward"}
-    return Evaluation(label, run, is_of_training, settings, rows, scores, called, note)
+    return Evaluation(label, run, is_of_training, settings, rows, scores, called, notes)
 
 
 def _line_of_step(

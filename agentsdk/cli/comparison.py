@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from agentsdk.analysis.compare import Comparison, FlippedRow, compare
+from agentsdk.analysis.compare import Comparison, FlippedRow, compare_evaluations
+from agentsdk.analysis.evaluations import read_evaluation
 from agentsdk.analysis.paired import Difference
 from agentsdk.cli.display import printable
 from agentsdk.config.kept_steps import parse_kept_step
@@ -54,7 +55,8 @@ def progress_of_run(run: Path, lines: Sequence[Mapping[str, Any]]) -> None:
         return
     first, last = parts[-1][0], parts[-1][-1]
     try:
-        differences = compare(f"{run}@{first['step']}", f"{run}@{last['step']}").metrics
+        a, b = (read_evaluation(run, line["step"]) for line in (first, last))
+        differences = compare_evaluations([a], [b]).metrics
     except AgentSDKError as error:  # the run has succeeded, even if its rollouts were deleted
         print(printable(f"\nThe evaluations cannot be paired: {error}"))
         differences = {}

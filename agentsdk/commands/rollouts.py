@@ -1,6 +1,6 @@
 """`agentsdk rollout`, `eval` and `view` as Python calls."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from os import PathLike
@@ -22,9 +22,8 @@ from agentsdk.config import Config
 from agentsdk.config.kept_steps import parse_kept_step
 from agentsdk.config.keys import parse_override
 from agentsdk.config.loading import ConfigSource, load_config
-from agentsdk.config.run import reward_name, reward_specs
 from agentsdk.data import Rows, load_data
-from agentsdk.errors import ConfigError, RunError, did_you_mean
+from agentsdk.errors import RunError
 from agentsdk.records import Rollout
 from agentsdk.runner.agents import Agents
 from agentsdk.runner.group_scores import scores_groups
@@ -187,7 +186,7 @@ async def _run_once(
         may_skip_roles = kind == "eval" and _any_scores_groups(config, rows, agent)
         if not chunks.missing_rows and not may_skip_roles:
             roles.finish()
-        _check_weights(rollouts, config)
+        _warn_of_idle_weights(rollouts, config.algorithm.reward_weights)
         metrics = _measure(rollouts, config, kind, training_rows)
         if not nothing_to_do:
             folder.replace_metrics({"step": len(folder.stored_steps()), **metrics})
@@ -210,18 +209,16 @@ def _any_scores_groups(config: Config, rows: Rows, agent: type[Agent] | None) ->
     return any(scores_groups(agents.find(name)) for name in rows.fields_by_agent())
 
 
-def _check_weights(rollouts: Sequence[Rollout], config: Config) -> None:
-    """Refuse a misspelt weight. Any other may name a component that only training gives."""
-    weights = config.algorithm.reward_weights
+def _warn_of_idle_weights(rollouts: Sequence[Rollout], weights: Mapping[str, float]) -> None:
+    """No error, since a weight may name a component that only training gives."""
     given = {name for rollout in rollouts for name in rollout.rewards}
     given |= {name for rollout in rollouts for sample in rollout.samples for name in sample.rewards}
-    known = {*given, *map(reward_name, reward_specs(config))}
-    for name in sorted(weights.keys() - known):
-        if hint := did_you_mean(name, given - weights.keys(), cutoff=0.8):
-            raise ConfigError(
-                f"algorithm.reward_weights names {name!r}, but no rollout has that reward "
-                f"component.{hint}"
-            )
+    idle, left_out = sorted(weights.keys() - given), sorted(given - weights.keys())
+    if idle and left_out:
+        logger.warning(
+            f"algorithm.reward_weights names {', '.join(idle)}, which no rollout has, and the "
+            f"total leaves out {', '.join(left_out)}. If a name is misspelt, the total is wrong."
+        )
 
 
 def _measure(rollouts: list[Rollout], config: Config, kind: str, training_rows: bool) -> Metrics:

@@ -13,7 +13,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from agentsdk.analysis.compare import compare
+from agentsdk.analysis.compare import compare_evaluations
+from agentsdk.analysis.evaluations import read_evaluation
 from agentsdk.config import CheckpointConfig
 from agentsdk.errors import RunError
 from agentsdk.images import Image
@@ -130,7 +131,9 @@ class RunView:
         """The other run's evaluation against this one's, row by row."""
         files = self._evaluation_files(query.step)
         other._evaluation_files(query.other_step)
-        result = compare([self._name_at(query.step)], [other._name_at(query.other_step)])
+        a = read_evaluation(self._folder, query.step)
+        b = read_evaluation(other._folder, query.other_step)
+        result = compare_evaluations([a], [b])
         flipped = result.flipped
         if len(flipped) > 2 * _FLIPPED_ROWS:
             flipped = flipped[:_FLIPPED_ROWS] + flipped[-_FLIPPED_ROWS:]
@@ -156,9 +159,6 @@ class RunView:
         self._inside(self._folder / METRICS)
         files = self._files(evaluation=True)
         return {its: self._inside(path) for its, path in files.items() if step in (None, its)}
-
-    def _name_at(self, step: int | None) -> str:
-        return str(self._folder) if step is None else f"{self._folder}@{step}"
 
     def _stopped_early(self, record: Json, last_step: int) -> bool:
         """Whether `checkpoint.patience` has ended the run."""

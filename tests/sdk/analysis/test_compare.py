@@ -113,13 +113,12 @@ def test_an_agent_may_be_edited_in_the_file_that_holds_the_reward(evaluated, tmp
     assert any("reward's file: the content differs" in note for note in result.notes)
 
 
-def test_a_misspelt_weight_fails_an_evaluation(evaluated, tmp_path):
-    with pytest.raises(ConfigError, match=r"names 'maths'.*Did you mean 'math'"):
-        evaluated("a", {0}, reward=["math"], algorithm={"reward_weights": {"maths": 2}})
-    assert read_metrics(tmp_path / "a") == []
-    # A component may be given in training alone.
-    b = evaluated("b", {0}, reward=["math"], algorithm={"reward_weights": {"math": 2, "judge": 1}})
-    assert read_metrics(b)[0]["eval/reward"] == 0.2
+def test_an_evaluation_tells_of_a_weight_that_may_be_misspelt(evaluated, caplog):
+    # A component may be given in training alone, so this is no error.
+    a = evaluated("a", {0}, reward=["math"], algorithm={"reward_weights": {"math": 2, "judge": 1}})
+    assert (read_metrics(a)[0]["eval/reward"], caplog.messages) == (0.2, [])
+    evaluated("b", {0}, reward=["math"], algorithm={"reward_weights": {"maht": 2}})
+    assert re.search(r"names maht, which no rollout has, .* leaves out math", caplog.text)
 
 
 def test_an_agent_that_adds_a_component_is_refused(evaluated):
@@ -132,12 +131,22 @@ def test_an_agent_that_adds_a_component_is_refused(evaluated):
         compare(evaluated("a", {0}), evaluated("b", {0}, agent=Generous))
 
 
+class Crashes(Agent):
+    async def run(self, params, *, number, **fields):
+        await self.chat("solver", "Row 0").reply(params)
+        return 1 / number
+
+
 def test_a_crash_counts_as_wrong_and_an_incomplete_evaluation_is_refused(evaluated, tmp_path):
     rows = [{"number": n, "fate": fate} for n, fate in enumerate(["right", "crash", "down"])]
     keys = {"agent": Fated, "rollout": {"retries": 0, "max_failure_rate": 1}}
     Fated.reset(down=False)
     a = evaluated("a", (), rows, **keys)
     assert compare(a, a).difference.a == read_metrics(a)[0]["eval/reward"] == 1
+    crashing = evaluated("c", (), rows[:2], **keys | {"agent": Crashes})
+    assert compare(crashing, crashing).notes == [
+        f"1 of the 2 rollouts of {crashing} crashed or timed out, and count as wrong."
+    ]
     Fated.reset()
     with pytest.raises(RunError):
         evaluated("b", (), rows, **keys)
@@ -216,7 +225,8 @@ def test_an_unfinished_run_does_not_pass_for_a_trained_one(seeds, tmp_path):
     evaluations = sorted((run / "evaluations").glob("*.parquet"))
     evaluations.pop().unlink()
     assert compare(run, seeds / "s2").notes == [f"{run} has no evaluation after step 2 of its 3."]
-    assert compare(f"{run}@2", seeds / "s2").notes == []
+    assert compare(f"{run}@2", seeds / "s2").notes == compare(run, seeds / "s2").notes
+    assert compare(f"{run}@0", seeds / "s2").notes == []
 
     evaluations.pop().unlink()
     with pytest.raises(ConfigError, match="only been evaluated before training"):
@@ -258,6 +268,7 @@ def test_eval_seed_gives_other_samples_and_seed_does_not(evaluated):
 def test_the_closing_table_is_paired(seeds, tmp_path, capsys):
     run = shutil.copytree(seeds / "s1", tmp_path / "run")
     lines = read_metrics(run)[:3]
+    (tmp_path / "run@2").mkdir()  # such as an export
     comparison.progress_of_run(run, lines)
     row = r"eval/component/right +0\.000 +0\.800"
     assert re.search(rf"{row} +\+0\.800 ± 0\.200 .* 4 +0\n", capsys.readouterr().out)
