@@ -21,7 +21,7 @@ from agentsdk.content import images_in
 from agentsdk.errors import ConfigError
 from agentsdk.policies.instructions import Schema, json_opening, schema_instruction, wanted_schema
 from agentsdk.policies.policy import ApiPolicy, Policy, SamplingValue, checked_sampling
-from agentsdk.policies.replies import COMMON_SYNTAX, ProviderReply, as_message
+from agentsdk.policies.replies import ProviderReply, as_message
 from agentsdk.records import Message, Reply, Sample
 from agentsdk.tools.running import ToolCaller
 from agentsdk.tools.tool import ToolResult, ToolSource, as_tools
@@ -301,7 +301,7 @@ class Chat(Transcript):
         client: Client | None,
     ) -> Reply:
         seed = derive_seed(self._scope.rollout.seed, self.id, self._log.replies)
-        follow = client.follower(policy.name, COMMON_SYNTAX, self._schemas) if client else None
+        follow = client.follower(policy.name, self._schemas) if client else None
         arguments = (self._log.messages, self._schemas, sampling, seed, response_format, follow)
         service = Service("api", policy.name)
         calls = self._scope.rollout.calls

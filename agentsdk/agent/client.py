@@ -14,7 +14,7 @@ from agentsdk.content import text_of
 from agentsdk.policies.formats import THINK
 from agentsdk.policies.partial_replies import has_stopped, settled_text
 from agentsdk.policies.policy import Policy
-from agentsdk.policies.replies import Syntax
+from agentsdk.policies.replies import COMMON_SYNTAX
 from agentsdk.policies.streaming import StreamedReply
 from agentsdk.records import Message, Reply
 from agentsdk.tools.arguments import Schemas
@@ -109,16 +109,14 @@ class Client:
         first = not (prefill or log.in_turn)
         return replace(policy, engine=StreamedReply(policy.engine, template, first, follow))
 
-    def follower(
-        self, policy: str, syntax: Syntax, schemas: Schemas
-    ) -> Callable[[str], None] | None:
+    def follower(self, policy: str, schemas: Schemas) -> Callable[[str], None] | None:
         """A function to call with all that an API has written of a marked reply.
 
         None if the reply is not to be streamed. The provider applies the agent's stop strings.
         """
         if self._on_text is None or not self._can_follow(policy):
             return None
-        return lambda written: self._show(settled_text(written, syntax, schemas, ()))
+        return lambda written: self._show(settled_text(written, COMMON_SYNTAX, schemas, ()))
 
     def _can_follow(self, policy: str) -> bool:
         return not self.is_full and policy not in self.shared.unstreamed

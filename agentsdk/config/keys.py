@@ -66,11 +66,11 @@ def conform(value: Any, key: Key = ()) -> Any:
 
 def foreign_table_hint(table: Mapping[str, Any]) -> str | None:
     """Our name for each key of verl or TRL in a whole config, if it has any."""
-    names = list(_leaves(table))
-    lines = "".join(f"\n  {name} -> {our_key(name)}" for name in names if our_key(name))
+    renamed = {name: our_key(name) for name in _leaves(table)}
+    lines = "".join(f"\n  {name} -> {ours}" for name, ours in renamed.items() if ours)
     if not lines:
         return None
-    unknown = [name for name in names if not our_key(name) and not _is_ours(name)]
+    unknown = [name for name, ours in renamed.items() if not ours and not _is_ours(name)]
     rest = f"\nNo name is known for: {', '.join(unknown)}" if unknown else ""
     return f"These keys of verl or TRL have other names here:{lines}{rest}"
 

@@ -38,19 +38,19 @@ class StreamedReply(Generator):
     async def generate(self, request: Request) -> Generation:
         """A call that fails halfway counts as aborted, and so goes on from the same tokens."""
         sampled = Generation([], [], "abort", [])
-        sampling = anyio.CancelScope()
+        call = anyio.CancelScope()
 
         def on_tokens(piece: Generation) -> None:
             sampled.token_ids.extend(piece.token_ids)
             sampled.logprobs.extend(piece.logprobs)
             sampled.versions.extend(piece.versions)
             if self._report([*self._earlier, *sampled.token_ids], request.sampling.stop):
-                sampling.cancel()
+                call.cancel()
 
         try:
-            with sampling:
+            with call:
                 generation = await self._engine.generate(replace(request, on_tokens=on_tokens))
-            if sampling.cancelled_caught:
+            if call.cancelled_caught:
                 generation = replace(sampled, finish_reason="stop")
         except EngineError as error:
             if not (error.retryable and len(sampled.token_ids)):
