@@ -28,6 +28,7 @@ TOML = 'data.train_files = "a"\n[actor_rollout_ref.actor.optim]\nlr = 1e-6\n'
         ("reward.custom_reward_function.path=a.py", "is reward, as file.py:name."),
         ("critic.optim.lr=1e-5", "a key of verl for which no name is known"),
         ("reward_weights=[1,2]", "is algorithm.reward_weights, by name."),
+        ("temperature=1", "TRL's name. Here it is sampling.temperature."),
         ("num_generations=8", "TRL's name. Here it is rollout.n."),
     ],
 )
