@@ -23,8 +23,8 @@ def read_table(
     `error`. After them come `role/NAME`, `component/NAME`, `log/NAME` and `note/NAME`, and
     `field/NAME` for each column of the data that holds text or a number.
 
-    `reward` is None for a rollout that failed or got none. The run's metrics count that as wrong,
-    while a mean in pandas would skip it.
+    `reward` is None for a rollout that got none, as after a crash. The run's metrics count that as
+    wrong unless a service failed, while a mean in pandas would skip it.
 
     Args:
         run_folder: The run's `out`.
